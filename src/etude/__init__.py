@@ -1,0 +1,72 @@
+"""Post-train robot policies and language models with reinforcement learning.
+
+docs/api.md describes these names. They are imported on first use, so `import etude` is quick.
+"""
+
+import functools
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from etude.core.errors import EtudeError, InputError, NonFiniteError
+
+if TYPE_CHECKING:
+    from etude.algorithms.grpo import GRPO as GRPO
+    from etude.algorithms.ppo import PPO as PPO
+    from etude.core.interfaces import Algorithm as Algorithm
+    from etude.core.interfaces import GroupConfig as GroupConfig
+    from etude.core.interfaces import Model as Model
+    from etude.core.interfaces import RolloutConfig as RolloutConfig
+    from etude.core.interfaces import Update as Update
+    from etude.policies.control import NetworkConfig as NetworkConfig
+    from etude.policies.language import LanguagePolicy as LanguagePolicy
+    from etude.run.checks.run import check as check
+    from etude.run.load import evaluate as evaluate
+    from etude.run.load import load as load
+    from etude.run.train import Result as Result
+    from etude.run.train import train as train
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "train": "run.train",
+    "Result": "run.train",
+    "load": "run.load",
+    "evaluate": "run.load",
+    "check": "run.checks.run",
+    "Algorithm": "core.interfaces",
+    "Model": "core.interfaces",
+    "Update": "core.interfaces",
+    "RolloutConfig": "core.interfaces",
+    "GroupConfig": "core.interfaces",
+    "PPO": "algorithms.ppo",
+    "GRPO": "algorithms.grpo",
+    "NetworkConfig": "policies.control",
+    "LanguagePolicy": "policies.language",
+}
+
+
+def _register(kind: str, name: str, part: Any = None) -> Any:
+    from etude.core.registry import register
+
+    return register(kind, name, part)
+
+
+register_env = functools.partial(_register, "env")
+register_model = functools.partial(_register, "model")
+register_algorithm = functools.partial(_register, "algorithm")
+register_advantage = functools.partial(_register, "advantage")
+register_loss = functools.partial(_register, "loss")
+register_reward = functools.partial(_register, "reward")
+
+__all__ = ["EtudeError", "InputError", "NonFiniteError"]
+__all__ += [*_HOMES, *(name for name in dir() if name.startswith("register_"))]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'etude' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"etude.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""The maths: targets, advantages and losses."""

@@ -1,0 +1,92 @@
+"""Proximal Policy Optimization (arXiv:1707.06347) for environment rollouts."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from etude.algorithms.advantages import discounted_sum, whiten
+from etude.algorithms.losses import as_terms
+from etude.core import registry
+from etude.core.batch import Batch
+from etude.core.errors import InputError
+from etude.core.interfaces import Algorithm, Context, Outputs, RolloutConfig
+
+
+class PPO(Algorithm):
+    class Config(RolloutConfig):
+        lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
+        epochs: int = Field(10, ge=1)
+        minibatch_size: int | None = Field(64, ge=1)
+        max_grad_norm: float | None = Field(0.5, gt=0)
+        adam_eps: float = Field(1e-5, gt=0)
+        gae_lambda: float = Field(0.95, ge=0, le=1)
+        """0 trusts the critic after one step; 1 uses whole returns."""
+        clip: float = Field(0.2, gt=0)
+        """How far the probability ratio may leave 1 and still gain."""
+        value_coef: float = Field(0.5, ge=0)
+        """Weight of the critic's squared error."""
+        entropy_coef: float = Field(0.0, ge=0)
+        """Weight of the entropy bonus."""
+        normalize_reward: bool = True
+        """Divide rewards by the running deviation of the discounted return."""
+        normalize_advantage: bool = True
+        """Whiten advantages within each minibatch."""
+        advantage: str = "gae"
+        """The estimator: a registered name or module:function."""
+        loss: str = "clipped"
+        """The policy's loss: a registered name or module:function."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.advantage = registry.find("advantage", config.advantage, "algorithm.advantage")
+        self.policy_loss = registry.find("loss", config.loss, "algorithm.loss")
+
+    def prepare(self, batch: Batch, ctx: Context) -> Batch:
+        if self.config.normalize_reward:
+            batch["reward"] = self._scaled_reward(batch, ctx)
+        scored = ctx.score("policy", batch)
+        if "value" not in scored:
+            raise InputError("PPO needs a critic. Return 'value' from the policy's evaluate().")
+        batch["value"] = value = scored["value"]
+        last = batch["last"]
+        final = ctx.score("policy", {"obs": batch["final"]["obs"], "action": batch["action"][last]})
+        batch["next_value"] = value.roll(-1).masked_scatter(last, final["value"])
+        batch["advantage"] = self.advantage(batch, self.config)
+        batch["return"] = batch["advantage"] + value
+        return batch
+
+    def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
+        if self.config.normalize_advantage:
+            minibatch["advantage"] = whiten(minibatch["advantage"], minibatch["weight"], ctx)
+        return minibatch
+
+    def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
+        terms = as_terms(self.policy_loss(outputs, minibatch, self.config))
+        value_loss = (outputs["value"] - minibatch["return"]).square()
+        entropy = outputs["entropy"] if "entropy" in outputs else -outputs["logprob"]
+        loss = terms["loss"] + self.config.value_coef * value_loss
+        return terms | {
+            "loss": loss - self.config.entropy_coef * entropy,
+            "policy_loss": terms["loss"],
+            "value_loss": value_loss,
+            "entropy": entropy,
+        }
+
+    def _scaled_reward(self, batch: Batch, ctx: Context) -> Tensor:
+        """Track each environment's discounted return so far, and scale rewards by its deviation."""
+        reward, env, gamma = batch["reward"], batch["env"], self.config.gamma
+        starts = env.diff(prepend=env[:1] - 1) != 0
+        goes_on = ~(batch["terminated"] | batch["truncated"])
+        carried = self.state.get("running_return")
+        running = reward.clone()
+        if carried is not None and len(carried) == starts.sum():
+            running[starts] += gamma * carried
+        factors = (goes_on.roll(1) & ~starts) * gamma
+        running = discounted_sum(running.flip(0), factors.flip(0)).flip(0)
+        self.state["running_return"] = (running * goes_on)[starts.roll(-1)]
+        returns = ctx.models["policy"].returns
+        returns.update(running, batch["weight"], ctx)
+        scaled: Tensor = reward * returns.scale
+        return torch.clamp(scaled, -10, 10)

@@ -1,0 +1,1 @@
+"""How losses become new weights."""

@@ -1,0 +1,105 @@
+"""AdamW with gradient clipping, in an eager and a traceable form over the same state."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from etude.core.interfaces import AlgorithmConfig
+from etude.core.store import copy_weights
+
+
+class Adam:
+    """Keeps the moments of named parameters. A parameter without a gradient is left alone."""
+
+    def __init__(self, parameters: dict[str, Tensor], config: AlgorithmConfig) -> None:
+        self.parameters, self.config = parameters, config
+        self.device = next(iter(parameters.values())).device
+        self.steps = 0
+        self._moments: dict[str, dict[str, Tensor]] = {}
+
+    @property
+    def moments(self) -> dict[str, dict[str, Tensor]]:
+        if not self._moments:  # made late, so that `etude check` does not pay for them
+            for kind in ("mean", "square"):
+                self._moments[kind] = {n: torch.zeros_like(p) for n, p in self.parameters.items()}
+        return self._moments
+
+    def step(self, lr: float) -> Tensor:
+        """Apply and drop each parameter's `grad`. Return the norm before clipping."""
+        config = self.config
+        grads = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+        norm = torch.nn.utils.get_total_norm(grads.values(), foreach=True).to(self.device)
+        # The fused kernel divides by the scale as it reads, which saves a pass over the gradient.
+        scale = (1 / self._shrink(norm)).float()
+        with torch.no_grad():
+            adamw(
+                [self.parameters[name] for name in grads],
+                list(grads.values()),
+                [self.moments["mean"][name] for name in grads],
+                [self.moments["square"][name] for name in grads],
+                [],
+                list(torch.full((len(grads),), float(self.steps), device=self.device)),
+                fused=True,
+                grad_scale=scale,
+                amsgrad=False,
+                beta1=config.adam_beta1,
+                beta2=config.adam_beta2,
+                lr=lr,
+                weight_decay=config.weight_decay,
+                eps=config.adam_eps,
+                maximize=False,
+            )
+        self.steps += 1
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return norm
+
+    def next_rates(self, lr: float) -> Tensor:
+        """Count a step, and return the numbers of it that `traced_step` takes as a tensor."""
+        self.steps += 1
+        rates = (
+            lr / (1 - self.config.adam_beta1**self.steps),
+            1 / math.sqrt(1 - self.config.adam_beta2**self.steps),
+            1 - lr * self.config.weight_decay,
+        )
+        return torch.from_numpy(np.array(rates, np.float32)).to(self.device)
+
+    def traced_step(
+        self,
+        parameters: dict[str, Tensor],
+        gradients: Sequence[Tensor | None],
+        moments: dict[str, dict[str, Tensor]],
+        rates: Tensor,
+    ) -> Tensor:
+        """Do what `step` does, in plain tensor maths on the tensors given."""
+        beta1, beta2 = self.config.adam_beta1, self.config.adam_beta2
+        step_size, correction, decay = rates.unbind()
+        grads = {n: g for n, g in zip(parameters, gradients, strict=True) if g is not None}
+        with torch.no_grad():
+            norm = sum((g.square().sum() for g in grads.values()), rates.new_zeros(())).sqrt()
+            shrink = self._shrink(norm)
+            for name, grad in grads.items():
+                mean, square, grad = moments["mean"][name], moments["square"][name], grad * shrink
+                mean.copy_(beta1 * mean + (1 - beta1) * grad)
+                square.copy_(beta2 * square + (1 - beta2) * grad * grad)
+                change = step_size * mean / (square.sqrt() * correction + self.config.adam_eps)
+                parameters[name].copy_(parameters[name] * decay - change)
+        return norm
+
+    def _shrink(self, norm: Tensor) -> Tensor:
+        if self.config.max_grad_norm is None:
+            return torch.ones_like(norm)
+        return (self.config.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, **self.moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        for kind, tensors in self.moments.items():
+            copy_weights(tensors, state[kind], "The checkpoint's optimiser")

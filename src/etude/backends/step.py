@@ -1,0 +1,169 @@
+"""One optimiser step of one update, run eagerly or as a single compiled graph."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from etude.backends.adam import Adam
+from etude.core.batch import Batch, select, split
+from etude.core.console import say
+from etude.core.devices import Runtime
+from etude.core.errors import InputError
+from etude.core.graph import Graph, NotCompilable
+from etude.core.interfaces import Algorithm, Context, Outputs, Update
+
+
+def weighted_sum(name: str, values: Tensor, weight: Tensor) -> Tensor:
+    """Sum a loss term that is given for each token, for each sample, or as a mean."""
+    if values.shape != weight.shape[: values.ndim]:
+        raise InputError(
+            f"The loss returned '{name}' with shape {list(values.shape)}. Return one value for "
+            f"each sample, {list(weight.shape)}; look for [B, 1] broadcast against [B]."
+        )
+    weight = weight.reshape(*values.shape, -1).sum(-1)
+    return (torch.where(weight != 0, values, 0.0) * weight).sum()
+
+
+class Step:
+    """Runs an `Update` on the minibatches of one batch after another."""
+
+    def __init__(
+        self,
+        name: str,
+        update: Update,
+        algorithm: Algorithm,
+        models: nn.ModuleDict,
+        ctx: Context,
+        runtime: Runtime,
+        micro_batch_size: int | None,
+    ) -> None:
+        self.name, self.update, self.algorithm, self.models = name, update, algorithm, models
+        self.ctx, self.runtime, self.micro_batch_size = ctx, runtime, micro_batch_size
+        if not self._parameters():
+            raise InputError(f"The update '{name}' has no parameter to train. Check policy.freeze.")
+        self.optimiser = Adam(self._parameters(), algorithm.config)
+        self.compiled = runtime.compile
+        self._graphs: dict[int, Graph] = {}  # by minibatch size, as the last may be smaller
+        self._bound: set[int] = set()
+        self._names: list[str] = []
+        self._results: list[Tensor] = []
+
+    def _parameters(self) -> dict[str, Tensor]:
+        trained = nn.ModuleDict({name: self.models[name] for name in self.update.trains})
+        return {name: p for name, p in trained.named_parameters() if p.requires_grad}
+
+    def __call__(self, batch: Batch, rows: Tensor, lr: float) -> None:
+        lr *= self.update.lr_scale
+        if self.update.train_mode:
+            self.models.train()
+        if self.compiled and (graph := self._graph(batch, rows)):
+            self._results.append(graph(rows, self.optimiser.next_rates(lr))[0])
+        else:
+            terms = self.backward(select(batch, rows))
+            self._results.append(self._stack(terms | {"grad_norm": self.optimiser.step(lr)}))
+        if self.update.train_mode:
+            self.models.eval()
+
+    def finish_batch(self) -> dict[str, Tensor]:
+        """Return each metric's value at each of the batch's steps."""
+        results, self._results = self._results, []
+        self._bound.clear()
+        if not results:
+            return {}
+        if len(results[0]) == len(results[-1]):
+            table = torch.stack(results)
+        else:  # a metric appeared part of the way through
+            table = nn.utils.rnn.pad_sequence(results, True, torch.nan)
+        return dict(zip(self._names, table.cpu().T, strict=False))
+
+    def backward(self, minibatch: Batch) -> Outputs:
+        """Accumulate a minibatch's gradient in `grad`, and return its weighted terms."""
+        parameters = list(self.optimiser.parameters.values())
+        parts = []
+        for terms in self._micro_batches(minibatch):
+            if not terms["loss"].requires_grad:
+                raise InputError("The loss does not depend on any parameter. Look for a detach().")
+            terms["loss"].backward(inputs=parameters)
+            parts.append({name: value.detach() for name, value in terms.items()})
+        if not parts:  # all were skipped; momentum still moves the weights, as it would have
+            for parameter in parameters:
+                parameter.grad = torch.zeros_like(parameter)
+            return {"loss": torch.zeros((), device=self.runtime.device)}
+        return _combine(parts)
+
+    def _micro_batches(self, minibatch: Batch) -> Iterator[Outputs]:
+        # Normalising before the split is what makes every split give the same gradient.
+        weight = minibatch["weight"]
+        total = self.ctx.sum(weight.flatten()).clamp(min=1e-12)
+        minibatch = self.algorithm.prepare_step(minibatch | {"weight": weight / total}, self.ctx)
+        if "skip" in minibatch:
+            minibatch = select(minibatch, (~minibatch["skip"]).nonzero()[:, 0])
+            if not len(minibatch["skip"]):
+                return
+        for part in split(minibatch, self.micro_batch_size):
+            with self.runtime.autocast():
+                outputs = self.update.forward(self.ctx.models, part)
+            result = self.update.loss(outputs, part)
+            terms = result if isinstance(result, dict) else {"loss": result}
+            if not isinstance(terms.get("loss"), Tensor):
+                raise InputError("loss() must return a tensor, or a dict with one under 'loss'.")
+            yield {"": part["weight"].sum()} | {
+                name: weighted_sum(name, torch.as_tensor(value), part["weight"])
+                for name, value in terms.items()
+            }
+
+    def _stack(self, terms: Outputs) -> Tensor:
+        self._names = list(dict.fromkeys([*self._names, *terms]))
+        missing = torch.full_like(terms["loss"], torch.nan)
+        return torch.stack([terms.get(name, missing).detach().float() for name in self._names])
+
+    def _graph(self, batch: Batch, rows: Tensor) -> Graph | None:
+        size = rows.shape[0]
+        if size not in self._bound:
+            fixed = {
+                "batch": {k: v for k, v in batch.items() if k != "meta" and _is_tensors(v)},
+                "moments": self.optimiser.moments,
+                "state": self.algorithm.state,
+            }
+            try:
+                if size in self._graphs:
+                    self._graphs[size].bind(fixed)
+                else:
+                    moving = [rows, torch.empty(3, device=rows.device)]
+                    self._graphs[size] = Graph(
+                        self._traced, self.models, fixed, moving, [self.algorithm]
+                    )
+            except NotCompilable as reason:
+                say(f"The update '{self.name}' runs uncompiled, because {reason}.")
+                self.compiled = False
+                return None
+            self._bound.add(size)
+        return self._graphs[size]
+
+    def _traced(self, fixed: dict[str, Any], rows: Tensor, rates: Tensor) -> Outputs:
+        real_state, self.algorithm.state = self.algorithm.state, dict(fixed["state"])
+        try:
+            parts = list(self._micro_batches(select(fixed["batch"], rows)))
+            for name, tensor in self.algorithm.state.items():
+                if tensor is not fixed["state"][name]:
+                    fixed["state"][name].copy_(tensor.detach())
+        finally:
+            self.algorithm.state = real_state
+        terms, parameters = _combine(parts), self._parameters()
+        gradients = torch.autograd.grad(terms["loss"], list(parameters.values()), allow_unused=True)
+        norm = self.optimiser.traced_step(parameters, gradients, fixed["moments"], rates)
+        return {"metrics": self._stack(terms | {"grad_norm": norm})}
+
+
+def _is_tensors(value: Any) -> bool:
+    """Python values stay out of a graph: there they would keep their first value for ever."""
+    return isinstance(value, Tensor | dict | tuple)
+
+
+def _combine(parts: Sequence[Outputs]) -> Outputs:
+    """Add up micro-batches. Metrics are means over the rows computed, whose weight is under ""."""
+    totals = {name: sum((p[name] for p in parts[1:]), parts[0][name]) for name in parts[0]}
+    computed = totals.pop("").clamp(min=1e-12)
+    return {name: total if name == "loss" else total / computed for name, total in totals.items()}

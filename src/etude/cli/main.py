@@ -1,0 +1,129 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import etude
+from etude.core.console import say, show
+from etude.core.errors import EtudeError
+
+app = typer.Typer(
+    help="Post-train robot policies and language models with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+RecipeName = Annotated[str, typer.Argument(help="A shipped name or a YAML file.")]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+
+
+def _overrides(settings: list[str] | None) -> dict[str, Any]:
+    from etude.core.recipe import parse_arguments
+
+    return parse_arguments(settings or [])
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        show(f"etude {etude.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show it.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    recipe: RecipeName,
+    settings: Settings = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Set an earlier run aside.")] = False,
+) -> None:
+    """Train a recipe. The same command resumes."""
+    from etude.run.stopping import OUT_OF_TIME
+
+    if not etude.train(recipe, _overrides(settings), fresh=fresh).finished:
+        raise typer.Exit(OUT_OF_TIME)
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A run, checkpoint, model folder or hub name.")],
+    settings: Settings = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+    trust: Annotated[bool, typer.Option("--trust", help="Import modules that it names.")] = False,
+) -> None:
+    """Score a model on held-out episodes, with 95% intervals."""
+    import contextlib
+
+    from etude.core.scores import describe
+
+    with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints is no result
+        summary = etude.evaluate(model, _overrides(settings), trust=trust)
+    show(json.dumps(summary) if as_json else describe(summary))
+
+
+@app.command()
+def check(recipe: RecipeName, settings: Settings = None) -> None:
+    """Find out why a recipe would not learn, without training."""
+    from etude.run.checks.run import findings
+
+    problems = 0
+    for finding in findings(recipe, _overrides(settings), {}):
+        problems += finding.status == "problem"
+        status = finding.status.upper() if finding.status == "problem" else finding.status
+        show(f"{status:<8} {finding.name}: {finding.message}")
+    show(f"Problems found: {problems}." if problems else "No problem found.")
+    raise typer.Exit(1 if problems else 0)
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(help="A recipe to print.")] = None) -> None:
+    """List the shipped recipes, or print one with every key explained."""
+    from etude.cli.recipes import explain, listing
+
+    show(listing() if name is None else explain(name))
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders.")],
+    metric: Annotated[list[str] | None, typer.Option(help="What to draw; may be repeated.")] = None,
+    to: Annotated[Path | None, typer.Option(help="The picture to write.")] = None,
+) -> None:
+    """Draw learning curves: one run's into its folder, several into ./curves.png."""
+    from etude.run.plots import plot
+
+    to = to or (runs[0] if len(runs) == 1 else Path()) / "curves.png"
+    plot(runs, to, metric or ())
+    show(f"Wrote {to}")
+
+
+@app.command()
+def doctor() -> None:
+    """Show what is installed and what works here, and how to get the rest."""
+    from etude.cli.doctor import report
+
+    show(report())
+
+
+def main() -> None:
+    try:
+        app(prog_name="etude")
+    except EtudeError as error:
+        say(f"Error: {str(error).rstrip()}")
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

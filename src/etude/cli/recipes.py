@@ -1,0 +1,44 @@
+"""`etude recipes`."""
+
+import json
+import textwrap
+
+from etude.core.config import Config
+from etude.core.recipe import escape, read_recipe, shipped
+
+
+def listing() -> str:
+    """Name each shipped recipe, with the comment that it opens with."""
+    lines = (
+        f"{name:<18}{path.read_text().splitlines()[0].lstrip('# ')}"
+        for name, path in shipped().items()
+    )
+    return "\n".join([*lines, "", "`etude recipes NAME` prints one with every key explained."])
+
+
+def explain(name: str) -> str:
+    """Return a recipe as YAML that trains as it is, with each key's help above it."""
+    draft = read_recipe(name)
+    from etude.run.job import Job
+
+    job = Job(draft)
+    lines = []
+    for key, value in escape(job.settings()).items():
+        section = getattr(job.recipe, key)
+        if isinstance(section, Config):
+            lines += ["", f"{key}:"]
+            for inner, item in value.items():
+                lines += _entry(type(section), inner, item, indent="  ")
+        else:
+            lines += _entry(job.Recipe, key, value, indent="")
+    return "\n".join(lines)
+
+
+def _entry(cls: type[Config], key: str, value: object, indent: str) -> list[str]:
+    # A subclass that only changes a default keeps the help of its base.
+    owners = (base for base in cls.__mro__ if issubclass(base, Config) and key in base.model_fields)
+    text = next(filter(None, (base.model_fields[key].description for base in owners)), "")
+    comment = textwrap.wrap(
+        text, 100, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# "
+    )
+    return [*comment, f"{indent}{key}: {json.dumps(value, ensure_ascii=False)}"]

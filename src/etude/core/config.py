@@ -1,0 +1,124 @@
+"""The base of every config class, and validation errors in plain words."""
+
+import re
+import types
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.fields import FieldInfo
+
+from etude.core.errors import InputError, suggest
+
+C = TypeVar("C", bound="Config")
+
+
+def _accepted(annotation: Any) -> set[Any]:
+    """Return the plain types in an annotation, with `Literal` standing for any fixed choice."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _accepted(arguments[0])
+    if origin in (Union, types.UnionType):
+        return set().union(*map(_accepted, arguments))
+    return {origin or annotation} - {type(None)}
+
+
+class Config(BaseModel):
+    """A section of a recipe. Its fields are keys, and their docstrings are the keys' help."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+    free: ClassVar[tuple[str, ...] | Literal["all"]] = ()
+    """The keys that don't shape learning, and so may change when a run resumes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_loosely(cls, data: Any) -> Any:
+        if data is None:  # a heading with nothing under it
+            return {}
+        if not isinstance(data, dict):
+            return data
+        return {key: _loosen(cls.model_fields.get(key), value) for key, value in data.items()}
+
+
+def _loosen(field: FieldInfo | None, value: Any) -> Any:
+    accepted = _accepted(field.annotation) if field else set()
+    if isinstance(value, bool):  # pydantic would take it for 0 or 1
+        return str(value).lower() if accepted & {int, float} and bool not in accepted else value
+    if accepted == {list} and isinstance(value, str | int | float):
+        return [part.strip() for part in str(value).split(",")]
+    if int in accepted and isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value):
+        return float(value) if value.count(".") < 2 else value
+    return value
+
+
+def fields(cls: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo, bool]]:
+    """Yield each dotted key with its field, and whether it is free to change."""
+    for name, field in cls.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field, cls.free == "all" or name in cls.free
+
+
+def text_keys(cls: type[Config]) -> set[str]:
+    """Return the keys whose values are text, however much they look like YAML."""
+    return {key for key, field, _ in fields(cls) if _accepted(field.annotation) == {str}}
+
+
+def validate(cls: type[C], data: Mapping[str, Any], origins: Mapping[str, str] = {}) -> C:
+    """Build a config, or raise one error that lists each wrong key with where it was set."""
+    try:
+        return cls.model_validate(data)
+    except ValidationError as error:
+        known = [key for key, _, _ in fields(cls)]
+        problems: dict[str, list[Any]] = {}
+        for detail in error.errors():
+            path = ".".join(map(str, detail["loc"]))
+            key = next((k for k in known if path.startswith(k + ".")), path)
+            problems.setdefault(key, []).append(detail)
+        lines = []
+        for key, details in problems.items():
+            origin = next((o for k, o in origins.items() if f"{k}.".startswith(f"{key}.")), "")
+            lines.append((f"{origin}: " if origin else "") + _explain(key, details, known))
+        raise InputError("\n".join(lines)) from None
+
+
+def _explain(key: str, details: list[Any], known: list[str]) -> str:
+    kind, value = details[0]["type"], details[0]["input"]
+    if kind == "extra_forbidden":
+        section, _, name = key.rpartition(".")
+        prefix = f"{section}." if section else ""
+        siblings = {k.removeprefix(prefix).split(".")[0] for k in known if k.startswith(prefix)}
+        moved = [k for k in known if k.endswith(f".{name}")]
+        hint = f"Did you mean '{moved[0]}'?" if moved else suggest(name, siblings)
+        hint = hint if moved else hint.replace("mean '", f"mean '{prefix}")
+        return f"Unknown key '{key}'. {hint or '`etude recipes NAME` lists the keys.'}"
+    if kind == "missing":
+        return f"{key} has no default. Set it with {key}=VALUE."
+    if kind == "model_type":
+        example = next((k for k in known if k.startswith(key + ".")), key)
+        return f"'{key}' is a section, not a value. Set one of its keys, such as {example}."
+    if kind == "value_error":
+        reason = details[0]["ctx"]["error"]
+        return str(reason) if isinstance(value, dict) else f"{key}={value!r}: {reason}"
+    wanted = dict.fromkeys(
+        d["msg"].removeprefix("Input should be ").split(", un")[0] for d in details
+    )
+    message = f"{key}={value!r} is not valid. It should be {' or '.join(wanted)}."
+    if kind == "literal_error" and isinstance(value, str):
+        hint = suggest(value, re.findall(r"'([^']*)'", details[0]["ctx"]["expected"]))
+        message += f" {hint}" if hint.startswith("Did") else ""
+    return message
+
+
+def seconds(duration: str) -> float:
+    """Return the length of a duration such as '3h50m', '90s' or '1.5h'."""
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    part = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
+    total = sum(float(number) * units[unit] for number, unit in re.findall(part, duration))
+    if not re.fullmatch(f"(?:{part})+", duration) or total <= 0:
+        raise ValueError("write a time with its units, such as 3h50m, 15m or 90s.")
+    return total

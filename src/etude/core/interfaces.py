@@ -1,0 +1,203 @@
+"""What the loop connects: a Source, an Algorithm, a Backend and a Policy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from etude.core.batch import Batch
+from etude.core.config import Config
+
+Outputs = dict[str, Tensor]
+
+
+class Context(Protocol):
+    """What a backend offers an algorithm, so that it is right on any number of ranks."""
+
+    models: Mapping[str, Any]
+
+    def score(self, model: str, batch: Batch) -> Outputs:
+        """Return `evaluate(obs, action)` of a named model for every row, without gradient."""
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Sum over the first axis: over this rank's rows and those of every other."""
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Add a metric to this iteration's line. Call it from `prepare`."""
+
+
+class Policy(nn.Module, ABC):
+    """What a run trains and saves: raw observations in, actions out."""
+
+    traceable: ClassVar[bool] = True
+    """Whether its shapes are fixed, so that an update can become one compiled graph."""
+
+    @abstractmethod
+    def evaluate(self, obs: Any, action: Tensor) -> Outputs:
+        """Return `logprob` of the given actions, and `entropy` and `value` where it has them."""
+
+    @abstractmethod
+    def predict(self, obs: Any, *, deterministic: bool = True) -> Any:
+        """Answer one raw observation."""
+
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """Return the parts whose activations a backend may recompute instead of keeping."""
+
+    def update_statistics(self, batch: Batch, ctx: Context) -> None:
+        """Learn what is not learned by gradient, after a batch's updates."""
+
+
+class Source(ABC):
+    """Yields experience, stamped with the version of the weights that made it."""
+
+    steps: int = 0
+    """How much experience it has yielded, in the unit of `train.steps`."""
+
+    @abstractmethod
+    def collect(self, version: int) -> Batch: ...
+
+    @abstractmethod
+    def metrics(self) -> dict[str, float]:
+        """Describe what was collected since the last call."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def close(self) -> None:  # noqa: B027 - not every source holds anything
+        """Release processes and simulators."""
+
+
+class Backend(ABC):
+    """Turns an algorithm's losses into new weights."""
+
+    version: int = 0
+    """How many batches it has learned from."""
+
+    @abstractmethod
+    def learn(self, batch: Batch, *, progress: float, lr: float) -> None: ...
+
+    @abstractmethod
+    def metrics(self) -> dict[str, float]:
+        """Return the means over the optimiser steps since the last call."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Model:
+    """A network that an algorithm needs. The backend places and saves it."""
+
+    module: nn.Module
+    role: Literal["trained", "frozen", "averaged"] = "trained"
+    follows: str = "policy"
+    """The model that an averaged one moves toward, after each step that trains it."""
+    rate: float = 0.005
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser, and the loss that it descends."""
+
+    loss: Callable[[Outputs, Batch], Tensor | Outputs]
+    forward: Callable[[Mapping[str, Any], Batch], Outputs]
+    trains: Sequence[str] = ("policy",)
+    period: int = 1
+    """It runs on every `period`-th minibatch."""
+    lr_scale: float = 1.0
+    train_mode: bool = False
+    """Whether dropout and batch statistics are on. With them, a ratio does not start at 1."""
+
+
+class AlgorithmConfig(Config):
+    name: str = "ppo"
+    """A built-in or registered name, or module:Class."""
+    lr: float = Field(3e-4, ge=0)
+    """Adam's learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls to 0 over the budget: constant (it doesn't), linear or cosine."""
+    warmup: int = Field(0, ge=0)
+    """Iterations over which the rate rises at the start."""
+    epochs: int = Field(1, ge=1)
+    """Passes over each batch."""
+    minibatch_size: int | None = Field(None, ge=1)
+    """Samples per optimiser step; null takes the whole batch."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """Longer gradients are scaled down to this; null leaves them."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """Decay of Adam's mean gradient."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """Decay of Adam's mean squared gradient."""
+    adam_eps: float = Field(1e-8, gt=0)
+    """Added to Adam's denominator."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay, as in AdamW."""
+
+    def steps_per_batch(self, rows: int) -> int:
+        return self.epochs * -(-rows // (self.minibatch_size or rows))
+
+
+class RolloutConfig(AlgorithmConfig):
+    """The settings of an algorithm that learns from environment rollouts."""
+
+    rollout_steps: int = Field(256, ge=1)
+    """Steps per environment per iteration."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """The discount."""
+
+
+class GroupConfig(AlgorithmConfig):
+    """The settings of an algorithm that learns from groups of answers to a prompt."""
+
+    prompts: int = Field(8, ge=1)
+    """Groups per iteration."""
+    group_size: int = Field(8, ge=1)
+    """Samples per group."""
+
+
+class Algorithm:
+    """Maths only: it knows no backend, device or cluster. See docs/own-algorithm.md."""
+
+    Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
+    cycles: int = 1
+    """Rounds of collecting and learning in one iteration."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.state: dict[str, Tensor] = {}
+        """What changes during a run. It is checkpointed, and is an input of compiled updates."""
+
+    def models(self, policy: Policy) -> dict[str, Model]:
+        return {"policy": Model(policy)}
+
+    def updates(self) -> dict[str, Update]:
+        return {"policy": Update(self.loss, self.forward)}
+
+    def prepare(self, batch: Batch, ctx: Context) -> Batch:
+        """Add targets and advantages, once for each batch."""
+        return batch
+
+    def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
+        """Add what depends on a whole optimiser step's samples, before they are split."""
+        return minibatch
+
+    def forward(self, models: Mapping[str, Any], minibatch: Batch) -> Outputs:
+        outputs: Outputs = models["policy"].evaluate(minibatch["obs"], minibatch["action"])
+        return outputs
+
+    def loss(self, outputs: Outputs, minibatch: Batch) -> Tensor | Outputs:
+        """Return each sample's loss, or a dict with that under "loss" and metrics beside it.
+
+        The backend takes the mean under `minibatch["weight"]`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, minibatch).")

@@ -1,0 +1,175 @@
+"""Reads recipes: YAML files, what they extend, overrides and `${...}` references."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from etude.core.errors import InputError, first_line, suggest
+from etude.core.text import read_text
+from etude.core.tree import tree_map
+
+# Of each pair, the key that is given last holds.
+_PAIRS = (("train.steps", "train.iterations"), ("data.path", "data.task"))
+_RIVALS = {a: b for pair in _PAIRS for a, b in (pair, pair[::-1])}
+
+
+def shipped() -> dict[str, Path]:
+    folder = Path(str(resources.files("etude") / "recipes"))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+class _Typed(str):
+    """A value as it was typed on the command line, before anyone knows its key's type."""
+
+
+def parse_arguments(arguments: Collection[str]) -> dict[str, Any]:
+    """Turn `key=value` words into overrides."""
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
+            raise InputError(f"'{argument}' is not a setting. Write key=value, such as seed=1.")
+        overrides.pop(key, None)  # the order decides between rival keys
+        overrides[key] = _Typed(value)
+    return overrides
+
+
+@dataclass
+class Draft:
+    """A recipe before validation: dotted keys in the order they were set, and where."""
+
+    name: str
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+
+    def update(self, settings: Mapping[str, Any], origin: str = "", prefix: str = "") -> None:
+        for name, value in settings.items():
+            key = f"{prefix}{name}"
+            # Sections merge key by key. So do constructor arguments, but not what is inside one.
+            if isinstance(value, Mapping) and key.count(".") < 2 and all(map(_is_name, value)):
+                if value or not prefix:
+                    self.values.setdefault(key, {})
+                    self.update(value, origin, f"{key}.")
+                    continue
+            if value is None and any(k.startswith(f"{key}.") for k in self.values) and not prefix:
+                continue  # a heading with nothing under it
+            for old in [k for k in self.values if k == key or k.startswith(f"{key}.")]:
+                del self.values[old]
+            self.values[key] = str(value) if isinstance(value, Path) else value
+            self.origins[key] = origin
+            if key in _RIVALS and value not in (None, "null"):
+                self.values[_RIVALS[key]] = None
+
+    def has_section(self, name: str) -> bool:
+        return any(key.split(".")[0] == name for key in self.values)
+
+    def resolve(self, text_keys: Collection[str] = ()) -> dict[str, Any]:
+        """Return nested plain data, with references filled in."""
+        nested: dict[str, Any] = {}
+        for key, value in self.values.items():
+            *sections, name = key.split(".")
+            node = nested
+            for section in sections:
+                if not isinstance(node.get(section), dict):
+                    node[section] = {}
+                node = node[section]
+            if isinstance(value, _Typed):
+                value = _read_typed(value, as_text=key in text_keys)
+            node[name] = tree_map(_plain, value)
+        try:
+            resolved: Any = OmegaConf.to_container(OmegaConf.create(nested), resolve=True)
+        except OmegaConfBaseException as error:
+            fix = (
+                "Use text, numbers, lists and dicts."
+                if "supported" in str(error)
+                else "Refer to a key that the recipe sets, or write \\${ for the text itself."
+            )
+            raise InputError(f"{error.full_key}: {first_line(error)}. {fix}") from None
+        return resolved
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str)
+
+
+def _plain(value: Any) -> Any:
+    """Unwrap NumPy numbers and arrays, as a sweep over `np.logspace` gives."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _read_typed(text: str, as_text: bool) -> Any:
+    if as_text:
+        return None if text == "null" else str(text)
+    try:
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+    except (yaml.YAMLError, OmegaConfBaseException):
+        return str(text)  # validation will say what the key wants instead
+    return parsed["value"]
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            raise InputError(f"{path} is not a recipe. It should hold lines like `seed: 1`.")
+        settings: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}, line {line}: broken YAML ({error.problem}). Check the indentation (spaces, "
+            "not tabs), and put quotes around text that holds ':', '{' or '#'."
+        ) from None
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise InputError(f"{path}: broken YAML ({first_line(error)}). Fix or quote it.") from None
+    return settings
+
+
+def _locate(name: str, beside: Path) -> Path:
+    known, path = shipped(), beside / Path(name).expanduser()
+    if name in known:
+        return known[name]
+    if path.is_file():
+        return path
+    if (path / "config.yaml").is_file():
+        raise InputError(f"{path} is a folder. Its recipe is {path / 'config.yaml'}.")
+    raise InputError(f"'{name}' is neither a shipped recipe nor a file. {suggest(name, known)}")
+
+
+def read_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Draft:
+    """Merge a recipe over those that it extends, then `overrides` over it."""
+    path: Path | None = _locate(str(recipe), Path())
+    layers: dict[Path, tuple[Path, dict[str, Any]]] = {}
+    while path is not None:
+        if path.resolve() in layers:
+            raise InputError(f"{path} ends up extending itself. Remove one `extends:` line.")
+        settings = _read_yaml(path)
+        layers[path.resolve()] = path, settings
+        parent = settings.pop("extends", None)
+        path = None if parent is None else _locate(str(parent), path.parent)
+    draft = Draft(Path(recipe).stem)
+    for path, settings in reversed(layers.values()):
+        draft.update(settings, origin="" if path in shipped().values() else str(path))
+    draft.update(overrides or {})
+    return draft
+
+
+def escape(data: Any) -> Any:
+    """Protect `${` in resolved text, so that reading it again changes nothing."""
+    if isinstance(data, dict):
+        return {key: escape(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [escape(value) for value in data]
+    if isinstance(data, str):
+        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", data)
+    return data
+
+
+def to_yaml(settings: Mapping[str, Any]) -> str:
+    return OmegaConf.to_yaml(OmegaConf.create(escape(dict(settings))))

@@ -1,0 +1,119 @@
+"""Names for the parts of a run: built in, registered by the user, or `module:attribute`."""
+
+import functools
+import importlib
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import InputError, suggest
+
+# Built-in parts are named by text, so that each is imported only when it is used.
+_BUILT_IN: dict[str, dict[str, str]] = {
+    "env": {},
+    "model": {
+        "mlp": "etude.policies.actor_critic:ActorCritic",
+        "lm": "etude.policies.language:LanguagePolicy",
+    },
+    "algorithm": {"ppo": "etude.algorithms.ppo:PPO", "grpo": "etude.algorithms.grpo:GRPO"},
+    "advantage": {
+        "gae": "etude.algorithms.advantages:gae",
+        "group": "etude.algorithms.advantages:group_relative",
+    },
+    "loss": {"clipped": "etude.algorithms.losses:clipped_policy_loss"},
+    "reward": {
+        "exact": "etude.rewards.verifiers:exact",
+        "math": "etude.rewards.verifiers:math",
+        "task": "etude.rewards.verifiers:task",
+    },
+}
+_registered: dict[str, dict[str, Any]] = {kind: {} for kind in _BUILT_IN}
+
+
+def register(kind: str, name: str, part: Any = None) -> Any:
+    """Give `part` a name for recipes. Without `part`, return a decorator that does so."""
+    if not isinstance(name, str) or ":" in name or name in _BUILT_IN[kind]:
+        raise InputError(
+            f"Can't register a {kind} as {name!r}. Give a name first: text without ':' that no "
+            f"built-in {kind} has."
+        )
+    if part is None:
+        return functools.partial(register, kind, name)
+    _registered[kind][name] = part
+    return part
+
+
+def names(kind: str) -> list[str]:
+    _load_plugins()
+    return [*_BUILT_IN[kind], *_registered[kind]]
+
+
+def find(kind: str, name: str, key: str) -> Any:
+    """Return the part that the recipe's `key` calls `name`."""
+    if ":" in name:
+        return import_object(name, key)
+    if name not in names(kind):
+        raise InputError(
+            f"{key}={name}: no {kind} has that name. {suggest(name, names(kind))} "
+            "Name one of your own as module:name."
+        )
+    if name in _registered[kind]:
+        return _registered[kind][name]
+    return import_object(_BUILT_IN[kind][name], key)
+
+
+def import_module(name: str, key: str) -> Any:
+    """Import a module, looking in the working directory too. Its own errors pass through."""
+    name = name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not name or name.startswith("."):
+        raise InputError(f"{key}: name a module in or below the working directory, as dir.module.")
+    if name not in sys.modules:
+        if os.getcwd() not in sys.path and not name.startswith("etude."):
+            sys.path.append(os.getcwd())
+        importlib.invalidate_caches()
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        hint = suggest(name, (path.stem for path in Path().glob("*.py")))
+        raise InputError(
+            f"{key}: there is no module '{name}' in {Path.cwd()} or among the installed packages. "
+            + (hint or "Run the command in the folder that holds it.")
+        ) from None
+
+
+def import_object(reference: str, key: str) -> Any:
+    module, _, attributes = reference.partition(":")
+    found = owner = import_module(module, key)
+    for attribute in attributes.split("."):
+        if not hasattr(found, attribute):
+            own = [n for n, v in vars(found).items() if getattr(v, "__module__", "") == module]
+            raise InputError(
+                f"{key}={reference}: {getattr(owner, '__file__', module)} has no '{attribute}'. "
+                + (suggest(attribute, own) or "Define it at the top level of that module.")
+            )
+        found = getattr(found, attribute)
+    return found
+
+
+def name_of(part: Any) -> str:
+    """Return `module:name` for a class or function, or for the class of any other object."""
+    named = part if hasattr(part, "__qualname__") else type(getattr(part, "unwrapped", part))
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+@functools.cache
+def _load_entry_points() -> None:
+    for entry in metadata.entry_points(group="etude.plugins"):
+        if callable(plugin := entry.load()):
+            plugin()
+
+
+def _load_plugins() -> None:
+    _load_entry_points()
+    for module in os.environ.get("ETUDE_EXT_MODULE", "").split(","):
+        if module.strip():
+            import_module(module.strip(), "ETUDE_EXT_MODULE")

@@ -1,0 +1,157 @@
+"""Folders that are written whole or not at all, and hold only JSON and safetensors."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from etude.core.errors import DamagedError, InputError, first_line
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_text(text, encoding="utf-8", errors="replace")
+    sync(draft)
+    draft.replace(path)
+
+
+def write_json(path: Path, data: Any) -> None:
+    write_text(path, json.dumps(data, indent=2) + "\n")
+
+
+def remove_folder(path: Path) -> None:
+    """Remove a folder so that no half of it is ever seen under its name."""
+    doomed = path.with_name(f".{path.name}.old")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if path.exists():
+        path.rename(doomed)
+        shutil.rmtree(doomed)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which replaces `path` once all of it is on disk."""
+    draft, old = (path.with_name(f".{path.name}.{end}") for end in ("partial", "old"))
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in draft.iterdir():
+            sync(file)
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        draft.rename(path)
+        sync(path.parent)
+        shutil.rmtree(old, ignore_errors=True)
+    except Exception as error:
+        # The writers in Rust (safetensors, tokenizers) report a full disk only in words.
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+        raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_manifest(path: Path, version: int, files: Iterable[Path], **fields: Any) -> None:
+    checksums = {file.name: checksum(file) for file in sorted(files)}
+    write_json(path, {"format": version, "checksums": checksums, **fields})
+
+
+def read_manifest(path: Path, version: int) -> dict[str, Any]:
+    """Return a manifest, once its format is known to be readable and its files whole."""
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        if manifest["format"] > version:
+            raise InputError(
+                f"{path} has format {manifest['format']}, and this Etude reads up to {version}. "
+                "Upgrade Etude."
+            )
+        wrong = [
+            file
+            for name, expected in manifest["checksums"].items()
+            if not (file := path.parent / Path(name).name).is_file() or checksum(file) != expected
+        ]
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedError(f"{path} is damaged ({first_line(error)}).") from None
+    if wrong:
+        raise DamagedError(f"{wrong[0]} is damaged: it is missing or differs from its checksum.")
+    return manifest
+
+
+def save_state(folder: Path, state: dict[str, Any]) -> None:
+    """Write nested dicts and lists: tensors to safetensors, the rest to JSON."""
+    tensors: dict[str, Tensor] = {}
+    storages: set[int] = set()
+
+    def strip(value: Any, name: str) -> Any:
+        if isinstance(value, dict):
+            return {key: strip(item, f"{name}/{key}") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [strip(item, f"{name}/{i}") for i, item in enumerate(value)]
+        if not isinstance(value, Tensor):
+            return value
+        tensor = value.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+        return {"$tensor": name}
+
+    (folder / "state.json").write_text(json.dumps(strip(state, "")))
+    save_file(tensors, folder / "state.safetensors")
+
+
+def load_state(folder: Path) -> dict[str, Any]:
+    tensors = load_file(folder / "state.safetensors")
+    state: dict[str, Any] = json.loads(
+        (folder / "state.json").read_bytes(),
+        object_hook=lambda item: tensors[item["$tensor"]] if "$tensor" in item else item,
+    )
+    return state
+
+
+def weights(module: nn.Module, *, frozen: bool = True) -> dict[str, Tensor]:
+    """Return parameters and buffers by name, tied ones once, and frozen ones only if asked."""
+    unique: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if frozen or not isinstance(tensor, nn.Parameter) or tensor.requires_grad:
+            unique.setdefault(id(tensor), (name, tensor))
+    return {name: tensor.detach() for name, tensor in unique.values()}
+
+
+def copy_weights(into: dict[str, Tensor], stored: dict[str, Tensor], what: str) -> None:
+    """Load in place, so that whatever refers to the tensors stays valid."""
+    for name, tensor in into.items():
+        if name not in stored or stored[name].shape != tensor.shape:
+            found = f"has shape {list(stored[name].shape)}" if name in stored else "is missing"
+            raise InputError(
+                f"{what} does not fit: '{name}' {found} there, and {list(tensor.shape)} is needed. "
+                "Use the policy and the settings that it was trained with."
+            )
+    with torch.no_grad():
+        for name, tensor in into.items():
+            tensor.copy_(stored[name])

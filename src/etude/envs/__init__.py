@@ -1,0 +1,1 @@
+"""Vectorised environments. Nothing here imports torch, so workers start quickly."""

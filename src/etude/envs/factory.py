@@ -1,0 +1,166 @@
+"""Turns the `env` section of a recipe, or a Python object, into vector environments."""
+
+import copy
+import inspect
+from typing import Any, Literal
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+from pydantic import Field
+
+from etude.core import registry
+from etude.core.config import Config
+from etude.core.errors import InputError, first_line, install_hint, suggest
+from etude.core.spaces import require_supported
+from etude.envs import pool
+from etude.envs.base import Envs, EpisodeSeeds
+from etude.envs.foreign import ForeignEnvs
+from etude.envs.gymnasium import GymnasiumEnvs
+
+
+class EnvConfig(Config):
+    free = ("workers",)
+
+    id: str | None = None
+    """A Gymnasium id, metaworld/TASK, a registered name, or module:Class."""
+    kwargs: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
+    """Arguments of the environment's constructor."""
+    max_episode_steps: int | None = Field(None, ge=1)
+    """A time limit in place of the environment's own."""
+    num_envs: int = Field(8, ge=1)
+    """Copies that step together."""
+    workers: int = Field(0, ge=0)
+    """Processes that step them; 0 is this one. In EnvPool: threads, and 0 is one per core."""
+    engine: Literal["auto", "gymnasium", "envpool"] = "auto"
+    """auto takes EnvPool for MetaWorld and, if installed, for Hopper, HalfCheetah and Walker2d."""
+
+
+class EnvFactory:
+    """Builds environments. It can be sent to another process.
+
+    Attributes:
+        own: The user's class, function or object, if the environment is one.
+    """
+
+    def __init__(self, config: EnvConfig, given: Any = None) -> None:
+        if config.id is None:
+            raise InputError("env.id is not set. Name an environment, such as env.id=CartPole-v1.")
+        self.config, self.id = config, config.id
+        self.own = given
+        self._spec: Any = None
+        self.engine = self._choose_engine()
+        if self.engine == "envpool":
+            probe: Any = self.vector(1, EpisodeSeeds(0, "train"))
+        else:
+            probe = self.single()
+        self.is_vector = self.engine != "envpool" and isinstance(probe, VectorEnv)
+        self.num_envs = probe.num_envs if self.is_vector else config.num_envs
+        if self.is_vector and (config.workers or config.max_episode_steps):
+            raise InputError(
+                "A VectorEnv steps and limits its own environments. Leave env.workers and "
+                "env.max_episode_steps unset, or pass a single environment."
+            )
+        prefix = "single_" if isinstance(probe, VectorEnv) else ""
+        names = [f"{prefix}observation_space", f"{prefix}action_space"]
+        for name in names:
+            if not isinstance(getattr(probe, name, None), gym.Space):
+                raise InputError(f"{self.id} has no {name}. Set it to a Gymnasium space.")
+        self.observation_space, self.action_space = (getattr(probe, name) for name in names)
+        probe.close()
+        require_supported(self.observation_space, self.action_space)
+
+    def _choose_engine(self) -> Literal["gymnasium", "envpool"]:
+        engine, (module, colon, name) = self.config.engine, self.id.rpartition(":")
+        if self.own is None:
+            is_class = colon and all(part.isidentifier() for part in name.split("."))
+            if is_class or self.id in registry.names("env"):
+                self.own = registry.find("env", self.id, "env.id")
+            elif colon:  # Gymnasium's form: a module that registers the id
+                registry.import_module(module, "env.id")
+        if self.own is not None:
+            if engine == "envpool":
+                raise InputError("EnvPool runs only its own tasks. Set env.engine=auto.")
+            return "gymnasium"
+        if pool.is_metaworld(self.id) and engine == "gymnasium":
+            raise InputError(f"{self.id} runs in EnvPool. Set env.engine=auto.")
+        faster = self.id in pool.PREFERRED and not self.config.kwargs and pool.is_installed()
+        if engine == "envpool" or pool.is_metaworld(self.id) or (engine == "auto" and faster):
+            return "envpool"
+        if name not in gym.registry:
+            hint = suggest(name, [*gym.registry, *registry.names("env")])
+            raise InputError(
+                f"env.id={self.id}: no environment has that id. {hint} "
+                "Name your own as module:Class."
+            )
+        self._spec = gym.registry[name]  # a worker has not seen the user's registrations
+        return "gymnasium"
+
+    @property
+    def maker(self) -> Any:
+        """The class, function or object behind the environment; nothing for EnvPool's."""
+        if self._spec is None:
+            return self.own
+        entry = self._spec.entry_point
+        return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+
+    @property
+    def options(self) -> dict[str, Any]:
+        limit = self.config.max_episode_steps
+        return self.config.kwargs | ({"max_episode_steps": limit} if limit else {})
+
+    def single(self, *, render: bool = False) -> Any:
+        """Return one new Gymnasium environment."""
+        extra: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+        if self.own is None:
+            return self._registered(self.options | extra)
+        env = self._copied() if isinstance(self.own, gym.Env | VectorEnv) else self._called(extra)
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise InputError(f"{self.id} gave {type(env).__name__}. Subclass gymnasium.Env.")
+        if self.config.max_episode_steps and isinstance(env, gym.Env):
+            return gym.wrappers.TimeLimit(env, self.config.max_episode_steps)
+        return env
+
+    def _registered(self, options: dict[str, Any]) -> gym.Env:
+        try:
+            return gym.make(self._spec, disable_env_checker=True, **options)
+        except gym.error.DependencyNotInstalled as error:
+            hint = install_hint("sim") if "mujoco" in str(error).lower() else ""
+            raise InputError(f"env.id={self.id}: {first_line(error)}. {hint}") from None
+        except TypeError as error:
+            if "keyword argument" not in str(error):
+                raise
+            reason = str(error).split(" was raised")[0]
+            raise InputError(f"env.kwargs: {reason}. Check the environment's arguments.") from None
+
+    def _copied(self) -> Any:
+        if self.config.kwargs:
+            raise InputError("env.kwargs can't apply to a finished object. Pass its class.")
+        try:
+            return copy.deepcopy(self.own)
+        except Exception as error:
+            raise InputError(
+                f"Training and evaluation need copies of the environment, and {self.id} can't be "
+                f"copied ({first_line(error)}). Pass its class, or a function that builds it."
+            ) from None
+
+    def _called(self, extra: dict[str, Any]) -> Any:
+        if not callable(self.own):
+            raise InputError(f"{self.id} is not an environment. Give a gymnasium.Env subclass.")
+        signature = inspect.signature(self.own)
+        options = self.config.kwargs | {k: v for k, v in extra.items() if k in signature.parameters}
+        try:
+            signature.bind(**options)
+        except TypeError as error:
+            raise InputError(
+                f"env.kwargs does not fit {self.id}{signature}: {error}. Set each argument as "
+                "env.kwargs.NAME=VALUE."
+            ) from None
+        return self.own(**options)
+
+    def vector(self, count: int, seeds: EpisodeSeeds) -> Envs:
+        if self.engine == "envpool":
+            return pool.PoolEnvs(self.id, self.options, count, seeds, self.config.workers)
+        if self.is_vector:
+            return ForeignEnvs(self.single(), seeds)
+        shape = (count, self.observation_space, self.action_space)
+        return GymnasiumEnvs(self.single, shape, seeds, self.config.workers)

@@ -1,0 +1,163 @@
+"""EnvPool: simulators in C++, on threads."""
+
+import importlib.util
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from etude.core.errors import InputError, first_line, require, suggest
+from etude.core.tree import tree_map
+from etude.envs.base import Envs, EpisodeSeeds, StepResult, final_observations, success_of
+
+METAWORLD = "metaworld/"
+# Where `auto` takes EnvPool: it is faster, and a test holds it to Gymnasium's dynamics.
+PREFERRED = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("envpool") is not None
+
+
+def is_metaworld(env_id: str) -> bool:
+    return env_id.lower().startswith(METAWORLD)
+
+
+def pool_id(env_id: str) -> str:
+    """Return EnvPool's name for an id. MetaWorld's tasks go by MetaWorld's own names."""
+    known = require("envpool", "sim").list_all_envs()
+    tasks = {
+        METAWORLD + re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name[len(METAWORLD) :]).lower(): name
+        for name in known
+        if is_metaworld(name)
+    }
+    if env_id in known:
+        return env_id
+    if env_id in tasks:
+        return tasks[env_id]
+    hint = suggest(env_id, tasks if is_metaworld(env_id) else known)
+    raise InputError(f"env.id={env_id}: EnvPool has no such task. {hint or 'Try env.engine=auto.'}")
+
+
+def make_pool(env_id: str, seeds: list[int], threads: int, **options: Any) -> Any:
+    if is_metaworld(env_id):  # or else the goal is hidden, although it changes with each episode
+        options = {"partially_observable": False} | options
+    name, envpool = pool_id(env_id), require("envpool", "sim")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        try:
+            pool = envpool.make_gymnasium(
+                name, num_envs=len(seeds), num_threads=threads, env_seed=seeds, **options
+            )
+        except (TypeError, ValueError, RuntimeError) as error:
+            known = envpool.make_spec(name).config._fields
+            hints = [suggest(key, known) for key in options if key not in known]
+            raise InputError(
+                f"env.kwargs: EnvPool's {name} refuses them ({first_line(error)[:200]}). "
+                + (" ".join(hints).strip() or "Check their names and types.")
+            ) from None
+        _ = pool.observation_space, pool.action_space  # built on first use, with those warnings
+    return pool
+
+
+class PoolEnvs(Envs):
+    """EnvPool with same-step autoreset.
+
+    EnvPool takes a seed only at construction, so episode k is rebuilt by resetting k times. To
+    bound that, an environment moves on to a newly seeded pool every `span` episodes.
+    """
+
+    def __init__(
+        self,
+        env_id: str,
+        options: dict[str, Any],
+        count: int,
+        seeds: EpisodeSeeds,
+        threads: int = 0,
+    ) -> None:
+        self.env_id, self.options, self.seeds = env_id, options, seeds
+        self.span = 256 if is_metaworld(env_id) else 65_536  # a reset takes 4 ms, or 20 µs
+        self.threads = min(threads or available_cores(), count)
+        self.num_envs = count
+        self._episodes = np.zeros(count, np.int64)
+        self._pools: dict[int, Any] = {}
+        self._unused = True
+        pool = self._pool(0)
+        action = pool.action_space
+        if isinstance(action, spaces.Box):  # Gymnasium's versions take float32
+            action = spaces.Box(action.low.astype(np.float32), action.high.astype(np.float32))
+        super().__init__(count, pool.observation_space, action)
+
+    def _pool(self, number: int) -> Any:
+        if number not in self._pools:
+            seeds = [self.seeds(env, number) for env in range(self.num_envs)]
+            self._pools[number] = make_pool(self.env_id, seeds, self.threads, **self.options)
+        return self._pools[number]
+
+    def _by_pool(self, rows: np.ndarray) -> list[tuple[Any, np.ndarray]]:
+        numbers = self._episodes[rows] // self.span
+        return [(self._pool(number), rows[numbers == number]) for number in set(numbers.tolist())]
+
+    def _reset(self, rows: np.ndarray, obs: Any) -> None:
+        for pool, part in self._by_pool(rows):
+            _put(obs, part, pool.reset(part)[0])
+
+    def _step(self, rows: np.ndarray, actions: np.ndarray) -> Any:
+        """Step some environments, and return the results in arrays with a row for every one."""
+        merged = None
+        for pool, part in self._by_pool(rows):
+            *arrays, info = pool.step(actions[part], part)
+            result = (*arrays, success_of(info))
+            merged = merged or tree_map(lambda x: np.zeros_like(x, shape=self._shape(x)), result)
+            _put(merged, part, result)
+        return merged
+
+    def _shape(self, rows: np.ndarray) -> tuple[int, ...]:
+        return (self.num_envs, *rows.shape[1:])
+
+    def rebuild(self, episodes: Sequence[int], actions: Sequence[Any]) -> Any:
+        self._episodes[:] = episodes
+        wanted = set((self._episodes // self.span).tolist()) if self._unused else set()
+        self._pools = {number: pool for number, pool in self._pools.items() if number in wanted}
+        self._unused = False
+        obs = tree_map(lambda s: np.zeros((self.num_envs, *s.shape), s.dtype), self.layout)
+        for resets in range((self._episodes % self.span).max() + 1):
+            self._reset(np.flatnonzero(self._episodes % self.span >= resets), obs)
+        lengths = np.array([len(taken) for taken in actions])
+        now = np.zeros_like(self.action_space.sample())
+        for time in range(lengths.max()):
+            rows = np.flatnonzero(lengths > time)
+            now[rows] = [actions[row][time] for row in rows]
+            _put(obs, rows, tree_map(lambda x, rows=rows: x[rows], self._step(rows, now)[0]))
+        return obs
+
+    def step(self, actions: np.ndarray) -> StepResult:
+        if len(self._pools) == 1:
+            (pool,) = self._pools.values()
+            obs, reward, terminated, truncated, info = pool.step(actions)
+            info = success_of(info)
+        else:
+            obs, reward, terminated, truncated, info = self._step(np.arange(self.num_envs), actions)
+        done = terminated | truncated
+        if done.any():
+            info["final_obs"] = final_observations(obs, done)
+            self._episodes += done
+            self._reset(np.flatnonzero(done), obs)
+            for number in self._pools.keys() - set((self._episodes // self.span).tolist()):
+                del self._pools[number]
+        return obs, reward, terminated, truncated, info
+
+    def close_extras(self, **_: Any) -> None:
+        self._pools.clear()
+
+
+def _put(into: Any, rows: np.ndarray, values: Any) -> None:
+    tree_map(lambda array, value: array.__setitem__(rows, value), into, values)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

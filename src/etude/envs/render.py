@@ -1,0 +1,97 @@
+"""Draws a recorded episode as a GIF, in a process of its own.
+
+Without a working OpenGL, simulators end the process instead of raising an exception.
+"""
+
+import ctypes
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from etude.core.errors import install_hint
+from etude.envs import pool
+from etude.envs.factory import EnvFactory
+from etude.envs.workers import pack, unpack
+
+_FRAMES = 50
+_TIME_LIMIT = 120
+_OPENGL_HINT = "Install EGL and Mesa, on Debian with `apt install libegl1 libgl1-mesa-dri`."
+
+
+def write_gif(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -> str | None:
+    """Replay `actions` from the start that `seed` gives. Return why that failed, if it did."""
+    headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
+    defaults = {"SDL_VIDEODRIVER": "dummy"} | ({"MUJOCO_GL": "egl"} if headless else {})
+    try:
+        job = pack((factory, seed, actions, path))
+    except Exception:
+        return "the environment can't be sent to another process. Pass its class, not an object."
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=job,
+            capture_output=True,
+            env=defaults | dict(os.environ),
+            timeout=_TIME_LIMIT,
+        )
+    except subprocess.TimeoutExpired:
+        return f"rendering took over {_TIME_LIMIT} s. Set eval.video=false to skip it."
+    if result.returncode == 0:
+        return None
+    errors = result.stderr.decode(errors="replace").strip()
+    if "pygame" in errors and "not installed" in errors:
+        return f"pygame is missing. {install_hint('render')}"
+    if factory.engine == "envpool" or result.returncode < 0 or "GL" in errors:
+        return f"OpenGL does not work here. {_OPENGL_HINT}"
+    return errors.splitlines()[-1] if errors else "the renderer failed."
+
+
+def _open(factory: EnvFactory, seed: int) -> tuple[Callable[..., Any], Callable[[], Any], float]:
+    """Start the episode. Return how to step it, how to draw it, and its steps per second."""
+    if factory.engine == "gymnasium":
+        env = factory.single(render=True)
+        if (
+            "rgb_array" not in env.metadata.get("render_modes", ())
+            or env.render_mode != "rgb_array"
+        ):
+            sys.exit("the environment does not draw. Give it the render_mode 'rgb_array'.")
+        env.reset(seed=seed)
+        return env.step, env.render, env.metadata.get("render_fps") or 30
+    if sys.platform == "linux":
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # EnvPool looks for it but doesn't load it
+    view = {"render_mode": "rgb_array", "render_width": 320, "render_height": 240}
+    envs = pool.make_pool(factory.id, [seed], 1, **factory.options, **view)
+    envs.reset()
+
+    def draw() -> Any:
+        if pool.is_metaworld(factory.id):  # this camera sees the table, but upside down
+            return envs.render(camera_id=1)[0, ::-1, ::-1]
+        return envs.render()[0]
+
+    return lambda action: envs.step(action[None]), draw, 50
+
+
+def _replay(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -> None:
+    import imageio.v3 as imageio
+
+    step, draw, rate = _open(factory, seed)
+    stride = -(-len(actions) // _FRAMES)
+    frames = [np.array(draw())]
+    for time, action in enumerate(actions, start=1):
+        step(action)
+        if time % stride == 0:
+            frames.append(np.array(draw()))
+    duration = max(40, round(1000 * stride / rate))
+    path.write_bytes(
+        imageio.imwrite("<bytes>", frames, extension=".gif", duration=duration, loop=0)
+    )
+
+
+if __name__ == "__main__":
+    _replay(*unpack(sys.stdin.buffer.read()))
+    os._exit(0)  # OpenGL contexts often fail while the interpreter shuts down

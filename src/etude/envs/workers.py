@@ -1,0 +1,163 @@
+"""Processes that each step a slice of the environments, over shared memory.
+
+A worker is a fresh interpreter that runs this module. Its environment arrives by cloudpickle,
+so a class from a notebook works and a script needs no `__main__` guard. It ends when its pipe
+closes, and the memory is a file without a name, so `kill -9` leaves nothing behind.
+"""
+
+import contextlib
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+
+from etude.core.errors import EtudeError, InputError, first_line
+from etude.envs.base import EpisodeSeeds
+from etude.envs.stepper import Stepper, make_arrays
+
+
+class WorkerError(RuntimeError):
+    """An exception in a worker. The message holds its traceback."""
+
+
+def pack(payload: Any) -> bytes:
+    """Serialise for another process of ours, which needs this one's import path first."""
+    return cloudpickle.dumps((sys.path, cloudpickle.dumps(payload)))
+
+
+def unpack(packed: bytes) -> Any:
+    sys.path[:], payload = cloudpickle.loads(packed)
+    return cloudpickle.loads(payload)
+
+
+def _shared_arrays(descriptor: int, *shape: Any) -> dict[str, Any]:
+    end = 0
+
+    def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        nonlocal end
+        start, page = end, mmap.ALLOCATIONGRANULARITY
+        end += (int(np.prod(shape)) * np.dtype(dtype).itemsize // page + 1) * page
+        if os.fstat(descriptor).st_size < end:
+            os.ftruncate(descriptor, end)
+        return np.ndarray(shape, dtype, mmap.mmap(descriptor, end - start, offset=start))
+
+    count, observation, action = shape
+    return make_arrays(count, observation, action, allocate)
+
+
+class Workers:
+    """Offers the methods of one `Stepper` over all the environments."""
+
+    def __init__(
+        self,
+        make: Callable[[], gym.Env],
+        shape: tuple[int, gym.Space, gym.Space],
+        seeds: EpisodeSeeds,
+        workers: int,
+    ) -> None:
+        self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
+        in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        with tempfile.TemporaryFile(dir=in_memory) as memory:
+            self.arrays = _shared_arrays(memory.fileno(), *shape)
+            try:
+                for rows in np.array_split(range(shape[0]), min(workers, shape[0])):
+                    self._start((make, range(rows[0], rows[-1] + 1), seeds, shape), memory.fileno())
+                self._replies()
+            except BaseException:
+                self.close()
+                raise
+
+    def _start(self, job: Any, memory: int) -> None:
+        try:
+            packed = pack(job)
+        except Exception as error:
+            raise InputError(
+                f"The environment can't be sent to a worker ({first_line(error)}). Pass its class "
+                "instead of an object, or set env.workers=0."
+            ) from None
+        mine, theirs = Pipe()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(memory)],
+                pass_fds=(theirs.fileno(), memory),
+                stdin=subprocess.DEVNULL,
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+                start_new_session=True,
+            )
+        self._workers.append((process, mine))
+        mine.send_bytes(packed)
+
+    def rebuild(self, *arguments: Any) -> None:
+        self._call("rebuild", *arguments)
+
+    def step(self) -> tuple[bool, bool]:
+        ended, reports_success = zip(*self._call("step"), strict=True)
+        return any(ended), any(reports_success)
+
+    def _call(self, *message: Any) -> list[Any]:
+        for _, pipe in self._workers:
+            with contextlib.suppress(OSError):  # reading the reply will say that it died
+                pipe.send(message)
+        return self._replies()
+
+    def _replies(self) -> list[Any]:
+        replies = []
+        for index, (process, pipe) in enumerate(self._workers):
+            try:
+                reply = pipe.recv()
+            except (EOFError, OSError):
+                raise EtudeError(
+                    f"Environment worker {index} died with status {process.wait()}. Run with "
+                    "env.workers=0 to see why; the same command resumes."
+                ) from None
+            if isinstance(reply, Exception):
+                raise reply
+            replies.append(reply)
+        return replies
+
+    def close(self) -> None:
+        for _, pipe in self._workers:
+            pipe.close()
+        for process, _ in self._workers:
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _serve(pipe: Connection, memory: int) -> None:
+    # A scheduler signals every process of a job, and the trainer needs its workers while it saves.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        make, rows, seeds, shape = unpack(pipe.recv_bytes())
+        stepper = Stepper(make, rows, seeds, _shared_arrays(memory, *shape))
+        reply = None
+        while True:
+            try:
+                pipe.send(reply)
+                method, *arguments = pipe.recv()
+            except (EOFError, OSError):
+                return stepper.close()
+            reply = getattr(stepper, method)(*arguments)
+    except Exception as error:
+        trace = WorkerError(f"in an environment worker:\n{traceback.format_exc()}")
+        with contextlib.suppress(OSError):
+            pipe.send(error if isinstance(error, EtudeError) else trace)
+
+
+if __name__ == "__main__":
+    from etude.envs import workers  # under its own name, which the trainer can unpickle
+
+    workers._serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,93 @@
+"""Calls a reward function, whichever of the allowed forms it has."""
+
+import asyncio
+import copy
+import inspect
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from etude.core.config import Config
+from etude.core.errors import InputError, NonFiniteError
+from etude.data.prompts import Problem, for_model
+from etude.rewards.extract import find_extractor
+
+
+class RewardConfig(Config):
+    name: str = "exact"
+    """exact, math, task (reasoning-gym's own score), a registered name, or module:function."""
+    extract: str = "auto"
+    """auto, whole, last_number, last_line, boxed, answer_tag, hashes, or a regular expression."""
+
+
+@dataclass(frozen=True)
+class Reward:
+    total: float
+    parts: dict[str, float]
+    extracted: str | None
+
+
+class Scorer:
+    def __init__(self, config: RewardConfig, function: Any) -> None:
+        self.name, self.function = config.name, function
+        self.extract = find_extractor(config.extract)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        try:
+            signature = inspect.signature(function)
+            self._extras = signature.parameters.keys() & {"messages", "extracted"}
+            signature.bind("", {}, **dict.fromkeys(self._extras))
+        except TypeError:
+            raise InputError(
+                f"reward.name={self.name} must be a function f(completion, row). It may also take "
+                "messages= and extracted=."
+            ) from None
+
+    def __call__(self, completions: Sequence[str], problems: Sequence[Problem]) -> list[Reward]:
+        answers = [None if (a := self.extract(text)) is None else a.strip() for text in completions]
+        results = [self._call(*case) for case in zip(completions, problems, answers, strict=True)]
+        if any(map(inspect.isawaitable, results)):
+            # One loop for the whole run, as clients bind to theirs; in a thread, as a notebook
+            # already runs a loop in this one.
+            self._loop = self._loop or asyncio.new_event_loop()
+            with ThreadPoolExecutor(1) as thread:
+                results = thread.submit(self._loop.run_until_complete, _gather(results)).result()
+        return [
+            self._read(*case) for case in zip(results, completions, problems, answers, strict=True)
+        ]
+
+    def _call(self, completion: str, problem: Problem, extracted: str | None) -> Any:
+        reply = {"role": "assistant", "content": completion}
+        extras = {
+            "extracted": extracted,
+            "messages": [*for_model(problem.prompt, None, True), reply],
+        }
+        row, extras = copy.deepcopy((problem.row, extras))  # the function may change them
+        return self.function(completion, row, **{name: extras[name] for name in self._extras})
+
+    def _read(self, result: Any, completion: str, problem: Problem, answer: str | None) -> Reward:
+        case = f"The reward {self.name} gave {result!r} for {problem.where} and {completion!r:.200}"
+        named = result if isinstance(result, dict) else {"reward": result}
+        if not named or not all(hasattr(value, "__float__") for value in named.values()):
+            raise InputError(f"{case}. Return a number, or a dict of numbers.")
+        parts = {str(name): float(value) for name, value in named.items()}
+        if not all(map(math.isfinite, parts.values())):
+            raise NonFiniteError(f"{case}. Return a finite number for every completion.")
+        summed = [value for name, value in parts.items() if name != "success"] or parts.values()
+        return Reward(parts.pop("reward", sum(summed)), parts, answer)
+
+    def close(self) -> None:
+        if self._loop is not None:
+            self._loop.close()
+
+
+async def _gather(results: list[Any]) -> list[Any]:
+    async def settle(result: Any) -> Any:
+        return await result if inspect.isawaitable(result) else result
+
+    settled = await asyncio.gather(*map(settle, results), return_exceptions=True)
+    for outcome in settled:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return settled

@@ -1,0 +1,1 @@
+"""`etude check`: finds out why a recipe would not learn, without training."""

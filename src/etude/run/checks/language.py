@@ -1,0 +1,90 @@
+"""Checks of a batch of completions."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from etude.algorithms.advantages import all_equal_in_group
+from etude.core.batch import Batch
+from etude.data.prompts import answers_of
+from etude.policies.packing import Tree
+from etude.run.checks.finding import Finding, verdict
+
+
+def _prompts(batch: Batch) -> list[list[int]]:
+    table = batch["obs"]["prompts"]
+    return [table["tokens"][i, : table["length"][i]].tolist() for i in batch["obs"]["prompt"]]
+
+
+def check_completions(task: Any, batch: Batch) -> Iterator[Finding]:
+    meta, size, prompts = batch["meta"], task.recipe.algorithm.group_size, _prompts(batch)
+    for number, row in enumerate(range(0, len(prompts), size)[:3], start=1):
+        parts = {
+            "prompt": task.policy.tokenizer.decode(prompts[row]),
+            "completion": meta["completion"][row],
+            "extracted": repr(meta["extracted"][row]),
+            "expected": ", ".join(answers_of(meta["row"][row])),
+            "reward": f"{batch['reward'][row]:g}",
+        }
+        lines = (
+            f"{name + ':':<12}{textwrap.indent(text, ' ' * 12).lstrip(' ')}"
+            for name, text in parts.items()
+        )
+        yield Finding(f"sample {number}", "note", "\n" + textwrap.indent("\n".join(lines), "    "))
+
+    reward, equal = batch["reward"], all_equal_in_group(batch)
+    groups = len(reward) // size
+    constant = (
+        f"All {len(reward)} completions scored {reward[0]:g}. Compare `extracted` with `expected`."
+    )
+    yield verdict(
+        "rewards", constant if len(reward.unique()) == 1 else None, f"Mean {reward.mean():.3g}."
+    )
+    yield verdict(
+        "groups",
+        f"In each of {groups} groups all samples score the same, so every advantage is zero. Use "
+        "problems that the model sometimes solves, partial credit, a larger algorithm.group_size "
+        "or a higher rollout.temperature."
+        if equal.all()
+        else None,
+        f"{int((~equal).sum()) // size} of {groups} have rewards that differ.",
+    )
+    limit = f"rollout.max_new_tokens={task.recipe.rollout.max_new_tokens}"
+    yield verdict(
+        "length",
+        f"Every completion hit the length limit, {limit}. Raise it, or ask for short answers."
+        if batch["truncated"].all()
+        else None,
+        f"{batch['truncated'].float().mean():.0%} of the completions reach {limit}.",
+    )
+
+
+def growth_at_worst(task: Any, micro_batch: Batch, rows: int) -> float:
+    """Return how many times more tokens than this one the largest micro-batch can have."""
+    prompts, lengths = _prompts(micro_batch), micro_batch["obs"]["length"].tolist()
+    read = [
+        tokens[: n - 1] for tokens, n in zip(micro_batch["action"].tolist(), lengths, strict=True)
+    ]
+    longest = max(len(posed.tokens) for posed in task.posed("train"))
+    new_tokens = task.recipe.rollout.max_new_tokens
+    if longest + new_tokens > task.policy.shared_up_to:
+        padded = len(prompts) * max(len(p) + len(c) for p, c in zip(prompts, read, strict=True))
+        return float(rows * (longest + new_tokens) / padded)
+    worst = -(-rows // task.recipe.algorithm.group_size) * longest + rows * new_tokens
+    return float(worst / len(Tree(prompts, read, micro_batch["action"].device).tokens))
+
+
+def generation_bytes(task: Any) -> int:
+    """Return the size of a full cache of keys and values, and of the weights' packed copy."""
+    config, rollout = task.policy.model.config.get_text_config(), task.recipe.rollout
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    per_token = (
+        2
+        * config.num_hidden_layers
+        * (getattr(config, "num_key_value_heads", None) or heads)
+        * width
+    )
+    tokens = max(len(posed.tokens) for posed in task.posed("train")) + rollout.max_new_tokens
+    packed = task.policy.model.num_parameters() if task.runtime.device.type == "cpu" else 0
+    return int(4 * (rollout.batch_size * tokens * per_token + packed))

@@ -1,0 +1,82 @@
+"""Runs the checks in order, on the very parts that training would use."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from etude.backends.single import SingleBackend
+from etude.core.batch import num_rows, select
+from etude.core.errors import NonFiniteError
+from etude.core.interfaces import GroupConfig
+from etude.core.recipe import read_recipe
+from etude.run.checks import control, language, learning
+from etude.run.checks.finding import Finding
+from etude.run.job import Job
+
+_GROUPS, _ROLLOUT_STEPS = 8, 128
+
+
+def check(
+    recipe: str | Path, overrides: Mapping[str, Any] | None = None, **given: Any
+) -> list[Finding]:
+    """Find out why a recipe would not learn. It takes the arguments of `etude.train`."""
+    return list(findings(recipe, overrides, given))
+
+
+def findings(
+    recipe: str | Path, overrides: Mapping[str, Any] | None, given: dict[str, Any]
+) -> Iterator[Finding]:
+    job = Job(read_recipe(recipe, overrides), given)
+    job.settle({"train.compile": False})
+    with job.running():
+        try:
+            yield from _examine(job)
+        except NonFiniteError as error:
+            yield Finding("finite", "problem", f"{error} The remaining checks did not run.")
+
+
+def _examine(job: Job) -> Iterator[Finding]:
+    task: Any = job.task
+    recipe, config = job.recipe, job.recipe.algorithm
+    backend = SingleBackend(
+        recipe.backend, job.algorithm_class(config), job.policy, job.runtime, recipe.seed
+    )
+    # Mapped weights count only once they have been read.
+    for module in backend.models.values():
+        sum(parameter.detach().sum() for parameter in module.parameters())
+    loaded, is_language = learning.process_bytes(), isinstance(config, GroupConfig)
+    if is_language:
+        size, small = "prompts", _GROUPS
+    else:
+        yield from control.check_environment(task.factory)
+        size, small = "rollout_steps", min(config.rollout_steps, _ROLLOUT_STEPS)
+    with contextlib.closing(task.build_source(config.model_copy(update={size: small}))) as source:
+        batch = source.collect(0)
+    if is_language:
+        yield from language.check_completions(task, batch)
+    yield learning.check_ratio(backend, batch)
+
+    # Rewards that differ, so that a dull batch does not pass for a broken network.
+    prepared = backend.prepare(batch | {"reward": torch.randn(num_rows(batch))}, progress=0.0)
+    batches = getattr(config, size) / small
+    rows = round(batches * num_rows(batch))
+    rows = min(rows, config.minibatch_size or rows, recipe.backend.micro_batch_size or rows)
+    minibatch = select(prepared, slice(max(rows, 2)))
+    finding, activations = learning.check_gradients(backend, minibatch)
+    yield finding
+    growth = (
+        language.growth_at_worst(task, minibatch, rows)
+        if is_language
+        else rows / num_rows(minibatch)
+    )
+    yield learning.estimate_memory(
+        backend,
+        batch,
+        loaded=loaded,
+        batches=batches,
+        activations=activations * growth,
+        generation=language.generation_bytes(task) if is_language else 0,
+    )

@@ -1,0 +1,115 @@
+"""The run folder: who may write to it, and its line of metrics for each iteration."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from etude.core import store
+from etude.core.console import say
+from etude.core.errors import InputError
+
+RUN_FORMAT = 1
+_MARKER = "run.json"
+_CONTENTS = (
+    *("checkpoints", "model", "best", "metrics.jsonl", "summary.json", "config.yaml"),
+    *("curves.png", "episode.gif", "samples.md", "tensorboard", "wandb", "swanlab"),
+)
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Hold the folder for this process. The lock goes with the process, however that ends.
+
+    If bad input comes to light before the first iteration is recorded, a new folder is removed.
+    """
+    if (folder / _MARKER).exists():
+        store.read_manifest(folder / _MARKER, RUN_FORMAT)
+    elif taken := [name for name in _CONTENTS if (folder / name).exists()]:
+        raise InputError(
+            f"out={folder} is not a run, and its {taken[0]} would be overwritten. Choose another."
+        )
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("a")
+    except OSError as error:
+        raise InputError(
+            f"Can't write to out={folder}: {error.strerror}. Choose another."
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another process is training in {folder}. Wait for it, or choose another `out`."
+            ) from None
+        try:
+            yield
+        except InputError:
+            if created and not _has_metrics(folder):
+                shutil.rmtree(folder)
+                with contextlib.suppress(OSError):
+                    for parent in created[1:]:
+                        parent.rmdir()
+            raise
+
+
+def mark(folder: Path) -> None:
+    store.write_manifest(folder / _MARKER, RUN_FORMAT, [])
+
+
+def set_aside(folder: Path) -> None:
+    """Move a run's files next door. Whatever else the user keeps in the folder stays."""
+    if found := [name for name in _CONTENTS if (folder / name).exists()]:
+        names = (f"{folder.resolve()}.old-{number}" for number in itertools.count(1))
+        aside = Path(next(name for name in names if not os.path.exists(name)))
+        aside.mkdir()
+        mark(aside)
+        for name in found:
+            shutil.move(folder / name, aside / name)
+        say(f"The earlier run is now in {aside}.")
+
+
+def iterate_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield the lines of metrics.jsonl, without one that a crash cut short."""
+    with contextlib.suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                if isinstance(metrics := json.loads(line), dict) and "iteration" in metrics:
+                    yield metrics
+
+
+def _has_metrics(folder: Path) -> bool:
+    return next(iterate_metrics(folder), None) is not None
+
+
+class MetricsFile:
+    """Starts from the lines of `history` up to `iteration`: later ones are about to be redone."""
+
+    def __init__(self, folder: Path, history: Path, iteration: int) -> None:
+        self.path = folder / "metrics.jsonl"
+        kept = (m for m in iterate_metrics(history) if m["iteration"] <= iteration)
+        store.write_text(self.path, "".join(json.dumps(metrics) + "\n" for metrics in kept))
+        self._file = self.path.open("ab", buffering=0)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        self._file.write(json.dumps(metrics, default=str).encode() + b"\n")
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def as_json(value: Any) -> Any:
+    """Unwrap a tensor or NumPy number. JSON has no NaN, so that becomes null."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,172 @@
+"""Turns a draft recipe into validated settings and the parts that they name."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import create_model
+
+from etude.core import registry
+from etude.core.config import Config, text_keys, validate
+from etude.core.console import say
+from etude.core.devices import Runtime, choose_device, is_out_of_memory
+from etude.core.errors import EtudeError, InputError, first_line, require
+from etude.core.graph import find_compiler
+from etude.core.interfaces import Algorithm, Policy
+from etude.core.recipe import Draft
+from etude.core.rng import borrowed_globals
+from etude.run.stored import Stored
+from etude.run.tasks.base import Task
+
+NAMED_BY = {
+    "env": "env.id",
+    "policy": "policy.name",
+    "algorithm": "algorithm.name",
+    "reward": "reward.name",
+}
+_COMPILE_SECONDS = 30  # about what the compiler takes with a cold cache
+
+
+def _task_class(draft: Draft) -> type[Task]:
+    """The section that was set first decides, so a stray key is reported as unknown."""
+    sections = (key.split(".")[0] for key in draft.values)
+    if next((name for name in sections if name in ("env", "data")), "env") == "env":
+        from etude.run.tasks.control import ControlTask
+
+        return ControlTask
+    require("transformers", "llm")
+    from etude.run.tasks.language import LanguageTask
+
+    return LanguageTask
+
+
+class Job:
+    """A recipe with its task, for training, checking, evaluating or loading.
+
+    Args:
+        given: Python objects for `env`, `policy`, `algorithm` or `reward`, in place of names.
+        learns: Whether the algorithm is needed. If not, its module is never imported.
+    """
+
+    def __init__(
+        self, draft: Draft, given: dict[str, Any] | None = None, *, learns: bool = True
+    ) -> None:
+        given = dict(given or {})
+        for kind, part in list(given.items()):
+            if part is not None:
+                draft.update(
+                    {NAMED_BY[kind]: part if isinstance(part, str) else registry.name_of(part)}
+                )
+            if part is None or isinstance(part, str):
+                del given[kind]
+        self.name, task_class = draft.name, _task_class(draft)
+        for key, default in task_class.defaults.items():
+            draft.values.setdefault(key, default)
+        loose = draft.resolve(text_keys(task_class.Recipe))
+
+        def part(section: str, kind: str) -> Any:
+            key = NAMED_BY[section]
+            name = loose[section].get("name") if isinstance(loose[section], dict) else None
+            name = name if isinstance(name, str) else task_class.defaults[key]
+            return given[section] if section in given else registry.find(kind, name, key)
+
+        policy_part = part("policy", "model")
+        sections = {"policy": _config_class(policy_part, task_class.PolicyConfig, "policy")}
+        if learns:
+            self.algorithm_class = part("algorithm", "algorithm")
+            if not (
+                isinstance(self.algorithm_class, type)
+                and issubclass(self.algorithm_class, Algorithm)
+            ):
+                raise InputError("algorithm.name must name a subclass of etude.Algorithm.")
+            sections["algorithm"] = _config_class(
+                self.algorithm_class, task_class.AlgorithmConfig, "algorithm"
+            )
+        typed: Any = {name: (cls, ...) for name, cls in sections.items()}
+        self.Recipe = create_model("Recipe", __base__=task_class.Recipe, **typed)
+        settings = draft.resolve(text_keys(self.Recipe))
+        if not learns:
+            del settings["algorithm"]
+        self.recipe: Any = validate(self.Recipe, settings, draft.origins)
+        self.task = task_class(self.recipe, policy_part, given)
+        self.policy: Policy
+        self.runtime: Runtime
+
+    def settle(self, choices: dict[str, Any]) -> None:
+        """Put what was left to be decided into the recipe."""
+        for key, value in choices.items():
+            section, _, name = key.rpartition(".")
+            if section:
+                value, name = (
+                    getattr(self.recipe, section).model_copy(update={name: value}),
+                    section,
+                )
+            self.recipe = self.task.recipe = self.recipe.model_copy(update={name: value})
+
+    def settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = self.recipe.model_dump(mode="json")
+        return settings
+
+    def place(self, stored: Stored | None = None) -> None:
+        """Build the policy, and put it on its device."""
+        recipe = self.recipe
+        choose_device(recipe.device)  # fail before a long load
+        self.policy = self.task.build_policy(stored).eval()
+        self.small = self.task.is_small(self.policy)
+        device = choose_device(recipe.device, small=self.small)
+        compiled = hasattr(self, "algorithm_class") and self._compiles(device)
+        self.runtime = Runtime(device, recipe.backend.precision, compiled)
+        self.task.connect(self.policy.to(device), self.runtime)
+        self.settle({"device": str(device), "train.compile": compiled})
+        if recipe.policy.model and (folder := Path(recipe.policy.model).expanduser()).is_dir():
+            self.settle({"policy.model": str(folder.resolve())})
+
+    def _compiles(self, device: torch.device) -> bool:
+        wanted = self.recipe.train.compile
+        if wanted == "auto":
+            simple = (
+                self.small and device.type == "cpu" and not self.recipe.backend.micro_batch_size
+            )
+            wanted = simple and self.task.seconds_saved_by_compiling() > _COMPILE_SECONDS
+        if wanted and not self.policy.traceable:
+            say("Running uncompiled, because this policy's shapes change with every batch.")
+        elif wanted and find_compiler() is None:
+            say("Running uncompiled, because there is no C++ compiler; install g++ or clang.")
+        else:
+            return bool(wanted)
+        return False
+
+    @contextlib.contextmanager
+    def running(self, stored: Stored | None = None) -> Iterator[None]:
+        """Open the task and place the policy. Afterwards, leave the process as it was."""
+        threads = torch.get_num_threads()
+        try:
+            with borrowed_globals(), contextlib.closing(self.task):
+                self.settle(self.task.open())
+                self.place(stored)
+                if (wanted := self.recipe.train.threads) != "auto" or self.small:
+                    torch.set_num_threads(1 if wanted == "auto" else wanted)
+                yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise EtudeError(
+                f"Out of memory ({first_line(error)[:160]}). Lower backend.micro_batch_size, or "
+                "set backend.activation_checkpointing=true or backend.precision=bf16. In "
+                "generation, lower rollout.batch_size."
+            ) from error
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _config_class(part: Any, base: type[Config], section: str) -> type[Config]:
+    cls = getattr(part, "Config", base)
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        raise InputError(
+            f"{section}.name: {registry.name_of(part).partition(':')[2]} does not fit this recipe, "
+            f"as its Config does not derive from {base.__name__}. Environments go with recipe "
+            "`ppo`, RolloutConfig and NetworkConfig; prompts go with `grpo` and GroupConfig."
+        )
+    return cls

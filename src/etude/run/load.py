@@ -1,0 +1,94 @@
+"""`etude.load` and `etude.evaluate`: using a policy that is on disk."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import InputError, suggest
+from etude.core.interfaces import Policy
+from etude.core.recipe import Draft, escape, read_recipe
+from etude.core.rng import borrowed_globals
+from etude.run.job import NAMED_BY, Job
+from etude.run.stored import Stored, open_stored
+
+
+def _reopen(
+    model: str | Path, overrides: Mapping[str, Any], given: dict[str, Any], trust: bool
+) -> tuple[Job, Stored | None]:
+    """Rebuild a model's job. `given` has an entry for each part that is going to be built."""
+    stored = open_stored(model)
+    if stored is None:
+        path = Path(model).expanduser()
+        if not path.exists() and (
+            isinstance(model, Path) or (path.parent.is_dir() and path.parent.name)
+        ):
+            hint = suggest(str(path), map(str, path.parent.glob("*/")))
+            raise InputError(f"There is no run or model at {path}. {hint or 'Check the path.'}")
+        return Job(
+            read_recipe("grpo", {"policy.model": escape(str(model)), **overrides}),
+            given,
+            learns=False,
+        ), None
+
+    draft = Draft("model")
+    # What the model says is data: no reference in it is followed, and it ran on another machine.
+    draft.update(escape(stored.card["recipe"]) | {"device": "auto"})
+    for kind, part in given.items():
+        key = NAMED_BY[kind]
+        name = str(draft.values.get(key))
+        if ":" not in name or part is not None or _sets(overrides, key):
+            continue
+        if name.startswith("__main__:") or "<" in name:
+            raise InputError(
+                f"{model} was trained with {name.partition(':')[2]}, which can't be imported. "
+                f"Pass it as {kind}= in Python, or put it in a module and name it as {key}=MODULE:NAME."
+            )
+        if not trust:
+            raise InputError(
+                f"{model} names {key}={name}, and importing that runs its code. If you trust it, "
+                f"add --trust (trust=True in Python), or pass it yourself as {kind}=."
+            )
+    draft.update(overrides)
+    return Job(draft, given, learns=False), stored
+
+
+def _sets(overrides: Mapping[str, Any], key: str) -> bool:
+    draft = Draft("")
+    draft.update(overrides)
+    return key in draft.values
+
+
+def load(
+    model: str | Path, *, policy: Any = None, trust: bool = False, device: str = "auto"
+) -> Policy:
+    """Return a trained policy, whose `predict` takes raw observations, text or messages.
+
+    Args:
+        model: A run, a checkpoint, a model folder or a hub name.
+        policy: The network's class, if it was your own.
+        trust: Import the class that the model names instead.
+    """
+    job, stored = _reopen(model, {"device": device}, {"policy": policy}, trust)
+    with borrowed_globals():
+        job.place(stored)
+    return job.policy
+
+
+def evaluate(
+    model: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    env: Any = None,
+    policy: Any = None,
+    reward: Any = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Score a model on held-out episodes, and return what summary.json has under `eval`."""
+    given = {"env": env, "policy": policy, "reward": reward}
+    job, stored = _reopen(model, overrides or {}, given, trust)
+    if job.recipe.eval.episodes == 0:
+        if _sets(overrides or {}, "eval.episodes"):
+            raise InputError("eval.episodes=0 leaves nothing to evaluate. Set it to 1 or more.")
+        job.settle({"eval.episodes": "auto"})
+    with job.running(stored):
+        return job.task.evaluate("test").summary()

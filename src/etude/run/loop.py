@@ -1,0 +1,72 @@
+"""The training loop. There is only this one."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from etude.core import seeds
+from etude.core.interfaces import Algorithm, AlgorithmConfig, Backend, Source
+from etude.core.rng import seed_globals
+
+Metrics = dict[str, Any]
+
+
+@dataclass
+class Position:
+    """How far a run has come."""
+
+    iteration: int = 0
+    steps: int = 0
+    elapsed_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    steps: int | None
+    iterations: int | None
+
+    def spent(self, position: Position) -> float:
+        """Return the share of the budget that is used."""
+        if self.iterations:
+            return position.iteration / self.iterations
+        return position.steps / self.steps if self.steps else 1.0
+
+
+def learning_rate(config: AlgorithmConfig, progress: float, iteration: int) -> float:
+    decay = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
+    return config.lr * decay[config.lr_schedule] * min(1.0, (iteration + 1) / (config.warmup + 1))
+
+
+def train_loop(
+    source: Source,
+    algorithm: Algorithm,
+    backend: Backend,
+    *,
+    budget: Budget,
+    position: Position,
+    seed: int,
+    device: torch.device,
+    between: Callable[[Metrics], bool],
+) -> None:
+    """Collect and learn until the budget is spent, or `between` returns true."""
+    origin = time.monotonic() - position.elapsed_s
+    while (progress := budget.spent(position)) < 1:
+        # Code that draws from a global generator repeats too, whatever ran between iterations.
+        seed_globals(seeds.key(seed, "iteration", position.iteration), device)
+        lr = learning_rate(algorithm.config, progress, position.iteration)
+        for _ in range(algorithm.cycles):
+            backend.learn(source.collect(backend.version), progress=progress, lr=lr)
+
+        position.iteration += 1
+        position.steps = source.steps
+        position.elapsed_s = time.monotonic() - origin
+        if between(vars(position) | source.metrics() | backend.metrics() | {"lr": lr}):
+            return

@@ -1,0 +1,1 @@
+"""What is being learned: a control problem or a set of prompts."""

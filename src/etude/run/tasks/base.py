@@ -1,0 +1,100 @@
+"""All that differs between a robot and a language model, seen from a run."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+
+from etude.core import seeds
+from etude.core.config import Config
+from etude.core.devices import Runtime
+from etude.core.errors import InputError, suggest
+from etude.core.interfaces import AlgorithmConfig, Policy, Source
+from etude.core.rng import seed_globals
+from etude.core.scores import Scores
+from etude.core.seeds import Split
+from etude.run.settings import Recipe
+from etude.run.stored import Stored
+
+
+class Task(ABC):
+    """Supplies the policy, the source and the evaluation. Building one touches nothing.
+
+    Args:
+        policy_part: The class or object that `policy.name` stands for.
+        given: Python objects that take the place of names in the recipe.
+    """
+
+    Recipe: ClassVar[type[Recipe]]
+    PolicyConfig: ClassVar[type[Config]]
+    AlgorithmConfig: ClassVar[type[AlgorithmConfig]]
+    """What an algorithm's `Config` derives from if it can learn from this task."""
+    defaults: ClassVar[dict[str, str]]
+
+    def __init__(self, recipe: Any, policy_part: Any, given: dict[str, Any]) -> None:
+        self.recipe, self.policy_part, self.given = recipe, policy_part, given
+
+    @abstractmethod
+    def open(self) -> dict[str, Any]:
+        """Check the environment or the data. Return the keys that were left to it to decide."""
+
+    @abstractmethod
+    def build_policy(self, stored: Stored | None = None) -> Policy:
+        """Return the policy that training starts from, or else the stored one."""
+
+    @abstractmethod
+    def save_policy(self, policy: Any, folder: Path) -> None: ...
+
+    def card(self) -> dict[str, Any]:
+        """Return what `build_policy` needs of a stored policy besides its recipe and weights."""
+        return {}
+
+    def is_small(self, policy: Any) -> bool:
+        """Say whether the policy's time goes into dispatch rather than arithmetic."""
+        return False
+
+    def seconds_saved_by_compiling(self) -> float:
+        return 0.0
+
+    def connect(self, policy: Any, runtime: Runtime) -> None:
+        """Take the policy, now on its device, for all that follows."""
+        self.policy, self.runtime = policy, runtime
+
+    @abstractmethod
+    def build_source(self, algorithm: Any) -> Source: ...
+
+    @abstractmethod
+    def episodes(self, split: Split) -> int:
+        """Return how many episodes an evaluation on `split` runs."""
+
+    def evaluate(self, split: Split) -> Scores:
+        """Score the policy on the same episodes every time, without changing it."""
+        key = seeds.key(self.recipe.seed, split)
+        seed_globals(key, self.runtime.device)
+        return self._evaluate(split, self.episodes(split), key)
+
+    @abstractmethod
+    def _evaluate(self, split: Split, episodes: int, key: int) -> Scores: ...
+
+    @abstractmethod
+    def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:
+        """Write something to look at. `before` holds the samples of the first evaluation."""
+
+    @abstractmethod
+    def own_code(self) -> list[Any]:
+        """Return the environment or the reward, in case the user wrote it."""
+
+    def data_fingerprints(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:  # noqa: B027 - not every task holds anything
+        """Release what `open` took."""
+
+
+def freeze(network: nn.Module, names: list[str]) -> None:
+    parts: dict[str, Any] = dict(network.named_modules()) | dict(network.named_parameters())
+    for name in names:
+        if name not in parts:
+            raise InputError(f"policy.freeze: the network has no '{name}'. {suggest(name, parts)}")
+        parts[name].requires_grad_(False)

@@ -1,0 +1,182 @@
+"""Learning to act in a Gymnasium environment."""
+
+import contextlib
+import inspect
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from etude.core import seeds, store
+from etude.core.console import say
+from etude.core.errors import DamagedError, InputError
+from etude.core.interfaces import RolloutConfig
+from etude.core.rng import seed_globals
+from etude.core.scores import Scores
+from etude.core.seeds import Split
+from etude.core.spaces import is_image, space_from_json, space_to_json
+from etude.core.tree import leaves
+from etude.envs.base import Envs, EpisodeSeeds
+from etude.envs.factory import EnvConfig, EnvFactory
+from etude.envs.render import write_gif
+from etude.policies.control import ControlPolicy, NetworkConfig
+from etude.run.settings import Recipe
+from etude.run.stored import Stored, require_stored
+from etude.run.tasks.base import Task, freeze
+from etude.sources.acting import Acting
+from etude.sources.play import play
+from etude.sources.rollout import RolloutSource
+
+_WEIGHTS = "model.safetensors"
+_EVALUATION_ENVS = 20  # fixed, so that a score does not depend on env.num_envs
+_LONGEST_VIDEO = 1000
+_SPACES = ("observation", "action")
+
+
+class ControlRecipe(Recipe):
+    env: EnvConfig = EnvConfig()
+    policy: NetworkConfig = NetworkConfig()
+
+
+class ControlTask(Task):
+    Recipe = ControlRecipe
+    PolicyConfig = NetworkConfig
+    AlgorithmConfig = RolloutConfig
+    defaults = {"policy.name": "mlp", "algorithm.name": "ppo"}  # noqa: RUF012
+
+    factory: EnvFactory
+
+    def open(self) -> dict[str, Any]:
+        self.factory = EnvFactory(self.recipe.env, self.given.get("env"))
+        return {"env.engine": self.factory.engine, "env.num_envs": self.factory.num_envs}
+
+    def build_policy(self, stored: Stored | None = None) -> ControlPolicy:
+        config = self.recipe.policy
+        spaces = self._spaces(stored)
+        seed_globals(seeds.key(self.recipe.seed, "weights"))
+        policy = ControlPolicy(self._network(*spaces), *spaces, normalize=config.normalize_obs)
+        freeze(policy.network, config.freeze)
+        lacks_frozen = bool(stored and stored.trained_weights and config.freeze)
+        if config.model and (stored is None or lacks_frozen):
+            self._load(policy, require_stored(config.model, "policy.model"))
+        if stored is not None:
+            self._load(policy, stored)
+        return policy
+
+    def _spaces(self, stored: Stored | None) -> tuple[Any, Any]:
+        if stored is None:
+            return self.factory.observation_space, self.factory.action_space
+        try:
+            observation, action = (space_from_json(stored.card[f"{k}_space"]) for k in _SPACES)
+        except (KeyError, TypeError, ValueError, AssertionError) as error:
+            raise DamagedError(f"The spaces of {stored.folder} are damaged ({error!r}).") from None
+        if hasattr(self, "factory"):
+            for name, trained in zip(_SPACES, (observation, action), strict=True):
+                if _outline(found := getattr(self.factory, f"{name}_space")) != _outline(trained):
+                    raise InputError(
+                        f"The model was trained on the {name} space {trained}, and "
+                        f"{self.factory.id} has {found}. Use an environment that matches."
+                    )
+        return observation, action
+
+    def _network(self, *spaces: Any) -> Any:
+        part, name = self.policy_part, self.recipe.policy.name
+        if not isinstance(part, nn.Module):
+            try:
+                signature = inspect.signature(part)
+                extra = {"config": self.recipe.policy} if "config" in signature.parameters else {}
+                signature.bind(*spaces, **extra)
+            except TypeError:
+                raise InputError(
+                    f"policy.name={name} must be a class that takes (observation_space, "
+                    "action_space), and `config` if it wants the policy's keys."
+                ) from None
+            part = part(*spaces, **extra)
+        if not (isinstance(part, nn.Module) and hasattr(part, "act") and hasattr(part, "evaluate")):
+            raise InputError(
+                f"policy.name={name} must be a torch.nn.Module with act(obs, state, rng) and "
+                "evaluate(obs, action)."
+            )
+        return part
+
+    def _load(self, policy: ControlPolicy, stored: Stored) -> None:
+        whole = stored.trained_weights is None
+        tensors = stored.trained_weights or load_file(stored.folder / _WEIGHTS)
+        store.copy_weights(store.weights(policy, frozen=whole), tensors, str(stored.folder))
+
+    def save_policy(self, policy: ControlPolicy, folder: Path) -> None:
+        tensors = {name: x.cpu().contiguous().clone() for name, x in store.weights(policy).items()}
+        save_file(tensors, folder / _WEIGHTS)
+
+    def card(self) -> dict[str, Any]:
+        return {f"{k}_space": space_to_json(getattr(self.factory, f"{k}_space")) for k in _SPACES}
+
+    def is_small(self, policy: ControlPolicy) -> bool:
+        images = any(map(is_image, leaves(policy.encoder.layout)))
+        return not images and sum(p.numel() for p in policy.parameters()) < 500_000
+
+    def seconds_saved_by_compiling(self) -> float:
+        algorithm, train = self.recipe.algorithm, self.recipe.train
+        rows = algorithm.rollout_steps * self.factory.num_envs
+        iterations = train.iterations or (train.steps or 0) / rows
+        # Dispatch costs about a millisecond for each update, and a tenth of that for each action.
+        return float(
+            iterations * (algorithm.steps_per_batch(rows) + algorithm.rollout_steps / 10) / 1e3
+        )
+
+    def _envs(self, count: int, split: Split) -> Envs:
+        return self.factory.vector(count, self._seeds(split))
+
+    def _seeds(self, split: Split) -> EpisodeSeeds:
+        return EpisodeSeeds(seeds.key(self.recipe.seed, "env"), split)
+
+    def build_source(self, algorithm: RolloutConfig) -> RolloutSource:
+        envs = self._envs(self.factory.num_envs, "train")
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(envs.close)
+            source = RolloutSource(
+                envs, self.policy, self.runtime, algorithm.rollout_steps, self.recipe.seed
+            )
+            on_failure.pop_all()
+        return source
+
+    def episodes(self, split: Split) -> int:
+        config = self.recipe.eval
+        asked, usual = (
+            (config.episodes, 100) if split == "test" else (config.validation_episodes, 20)
+        )
+        return usual if asked == "auto" else int(asked)
+
+    def _evaluate(self, split: Split, episodes: int, key: int) -> Scores:
+        acting = Acting(self.policy, replace(self.runtime, compile=False))
+        with contextlib.closing(self._envs(min(episodes, _EVALUATION_ENVS), split)) as envs:
+            sampling = key if self.recipe.eval.temperature else None
+            return play(envs, acting, episodes, max_steps=self.recipe.eval.max_steps, key=sampling)
+
+    def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:
+        if not self.recipe.eval.video:
+            return None
+        path, actions = folder / "episode.gif", np.array(after.first_actions[:_LONGEST_VIDEO])
+        reason: str | None = "a VectorEnv can't be replayed. Pass a single environment."
+        if not self.factory.is_vector:
+            reason = write_gif(self.factory, self._seeds("test")(0, 0), actions, path)
+        if reason:
+            say(f"No {path.name}: {reason}")
+        return None if reason else path
+
+    def own_code(self) -> list[Any]:
+        return [self.factory.maker]
+
+
+def _outline(space: Any) -> Any:
+    """Describe what a network depends on: not a Box's bounds, nor the width of its floats."""
+
+    def strip(data: Any) -> Any:
+        if isinstance(data, dict):
+            return {k: strip(v) for k, v in data.items() if k not in ("low", "high", "dtype")}
+        return [strip(item) for item in data] if isinstance(data, list) else data
+
+    return strip(space_to_json(space))

@@ -1,0 +1,83 @@
+"""Runs a control policy on NumPy observations, compiled where the runtime asks for it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.core.console import say
+from etude.core.devices import Runtime
+from etude.core.errors import NonFiniteError
+from etude.core.graph import Graph, NotCompilable
+from etude.core.interfaces import Outputs
+from etude.core.rng import Rng
+from etude.core.tree import fill, leaves, spell, walk
+from etude.policies.control import ControlPolicy
+
+
+class Acting:
+    """Call `refresh` whenever the policy may have changed, then call the object on each step."""
+
+    def __init__(self, policy: ControlPolicy, runtime: Runtime) -> None:
+        self.policy, self.runtime = policy, runtime
+        self.compiled = runtime.compile
+        self._on_host = runtime.device.type == "cpu"
+        self._graph: Graph | None = None
+        self.names: list[str] = []
+
+    def _act(self, _: Any, keys: Tensor | None, *obs: Tensor) -> Outputs:
+        rng = None if keys is None else Rng(keys)
+        with self.runtime.autocast():
+            outputs, _ = self.policy.act(fill(self.policy.encoder.layout, obs), None, rng)
+        self.names = ["action", *(name for name in outputs if name != "action")]
+        return {name: outputs[name] for name in self.names}
+
+    def refresh(self, keys: Tensor, obs: Sequence[Tensor]) -> None:
+        try:
+            if self.compiled and self._graph is None:
+                examples = [x.to(self.runtime.device) for x in (keys, *obs)]
+                self._graph = Graph(self._act, self.policy, {}, examples)
+            elif self._graph is not None:
+                self._graph.bind({})
+        except NotCompilable as reason:
+            say(f"Acting runs uncompiled, because {reason}.")
+            self.compiled, self._graph = False, None
+
+    def __call__(self, keys: Tensor | None, *obs: Tensor) -> tuple[np.ndarray, Sequence[Tensor]]:
+        """Return the environment's actions, and the policy's outputs in the order of `names`."""
+        if not self._on_host:
+            keys = None if keys is None else keys.to(self.runtime.device)
+            obs = tuple(x.to(self.runtime.device) for x in obs)
+        if self._graph is not None and keys is not None:
+            outputs = self._graph(keys, *obs)
+        else:
+            with torch.no_grad():
+                outputs = list(self._act(None, keys, *obs).values())
+        return self.policy.to_env(outputs[0].numpy(force=True)), outputs
+
+
+def is_finite(array: np.ndarray) -> bool:
+    """A sum is the quickest test, and one that overflows is only checked again."""
+    return math.isfinite(np.add.reduce(array, None)) or bool(np.isfinite(array).all())
+
+
+def require_finite(where: str, envs: np.ndarray | None = None, **named: Any) -> None:
+    """Name the first array that holds NaN or inf. Row i is from environment `envs[i]`, or i."""
+    for name, tree in named.items():
+        for path, array in walk(tree):
+            if not (finite := np.isfinite(array)).all():
+                place = np.argwhere(~finite)[0]
+                entry = spell(name, path) + (str(place[1:].tolist()) if len(place) > 1 else "")
+                env = place[0] if envs is None else envs[place[0]]
+                culprit = "the policy" if name == "action" else "the environment"
+                raise NonFiniteError(
+                    f"{entry} is {np.asarray(array)[tuple(place)]} in environment {env} "
+                    f"{where}. It came from {culprit}; `etude check` may find out why."
+                )
+
+
+def as_tensors(obs: Any) -> list[Tensor]:
+    return [torch.from_numpy(leaf) for leaf in leaves(obs)]

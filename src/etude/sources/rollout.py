@@ -1,0 +1,174 @@
+"""Experience from stepping environments with the current policy."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from etude.core import seeds
+from etude.core.batch import Batch, Shared
+from etude.core.console import warn
+from etude.core.devices import Runtime
+from etude.core.interfaces import Source
+from etude.core.spaces import network_dtype, to_network
+from etude.core.tree import fill, leaves, pick, tree_map, walk
+from etude.envs.base import Envs
+from etude.policies.control import ControlPolicy
+from etude.sources.acting import Acting, as_tensors, is_finite, require_finite
+from etude.sources.episodes import Episodes
+
+
+class RolloutSource(Source):
+    """Each batch holds `length` consecutive steps of one environment after another."""
+
+    def __init__(
+        self, envs: Envs, policy: ControlPolicy, runtime: Runtime, length: int, seed: int
+    ) -> None:
+        self.envs, self.length = envs, length
+        self.acting = Acting(policy, runtime)
+        self.episodes = Episodes(envs.num_envs)
+        self._key = seeds.key(seed, "act")
+        self._time = 0
+        self._reports_success = False
+        self._paths = [path for path, _ in walk(envs.layout)]
+        self._obs = self._observe(envs.reset()[0])
+
+    def _observe(self, obs: Any) -> Any:
+        obs = to_network(self.envs.layout, obs)
+        require_finite("after a reset", observation=obs)
+        return obs
+
+    def collect(self, version: int) -> Batch:
+        count, length, layout = self.envs.num_envs, self.length, self.envs.layout
+        samples = np.arange(self._time * count, (self._time + length) * count).reshape(
+            length, count
+        )
+        steps, obs, outputs, finals = self._step(torch.from_numpy(seeds.keys(self._key, samples)))
+        self._time += length
+        self._obs = fill(layout, (leaf[-1].copy() for leaf in obs))
+
+        steps = {name: array.swapaxes(0, 1) for name, array in steps.items()}
+        done, real = steps["terminated"] | steps["truncated"], ~steps["idle"]
+        numbers = self.episodes.add(
+            steps["reward"], done, steps["success"], real, steps["executed"]
+        )
+        self.steps += int(real.sum())
+
+        last = done | steps["idle"]
+        last[:, -1] = True
+        envs, times = last.nonzero()
+        final = [leaf[times + 1, envs] for leaf in obs]
+        for row in np.flatnonzero(done[envs, times]):
+            ended = finals[times[row]][envs[row]]
+            for leaf, path in zip(final, self._paths, strict=True):
+                leaf[row] = pick(ended, path)
+        require_finite("at the end of an episode", envs, observation=fill(layout, final))
+
+        env = np.arange(count)[:, None].repeat(length, 1)
+        columns = {
+            "obs": fill(layout, (leaf[:-1].swapaxes(0, 1) for leaf in obs)),
+            "executed": steps["executed"],
+            "reward": steps["reward"].astype(np.float32),
+            "terminated": steps["terminated"],
+            "truncated": steps["truncated"],
+            "last": last,
+            "weight": real.astype(np.float32),
+            "env": env,
+            "episode": numbers * count + env,
+            "group": samples.T,
+            "agent": np.zeros_like(env),
+            "version": np.full_like(env, version),
+        }
+        batch: Batch = tree_map(_rows, columns)
+        for name, series in zip(self.acting.names, zip(*outputs, strict=True), strict=True):
+            batch[name] = torch.stack(series, 1).flatten(0, 1)
+        batch["final"] = Shared(obs=fill(layout, map(torch.from_numpy, final)))
+        return batch
+
+    def _step(self, keys: torch.Tensor) -> tuple[dict[str, np.ndarray], list[Any], Any, Any]:
+        """Step T times. Return [T, N] records, [T + 1, N] observations, outputs and final ones."""
+        shape, space = (self.length, self.envs.num_envs), self.envs.single_action_space
+        flags = ("terminated", "truncated", "success", "idle")
+        steps = {name: np.zeros(shape, bool) for name in flags} | {
+            "reward": np.zeros(shape),
+            "executed": np.zeros(shape + (space.shape or ()), space.dtype),
+        }
+        obs = [
+            np.empty((shape[0] + 1, shape[1], *leaf.shape), network_dtype(leaf))
+            for leaf in leaves(self.envs.layout)
+        ]
+        for series, first in zip(obs, leaves(self._obs), strict=True):
+            series[0] = first
+        inputs = list(
+            zip(keys.unbind(), *(x.unbind() for x in as_tensors(tuple(obs))), strict=False)
+        )
+        self.acting.refresh(inputs[0][0], inputs[0][1:])
+
+        # This loop is the hot path, so it looks nothing up twice.
+        parts = [(x, path, x.dtype.kind == "f") for x, path in zip(obs, self._paths, strict=True)]
+        rewards, executed = steps["reward"], steps["executed"]
+        terminations, truncations = steps["terminated"], steps["truncated"]
+        act, step, continuous = self.acting, self.envs.step, executed.dtype.kind == "f"
+        outputs, finals = [], {}
+        for t, arguments in enumerate(inputs):
+            action, output = act(*arguments)
+            if continuous and not is_finite(action):
+                require_finite(self._where(t), action=action)
+            outputs.append(output)
+            executed[t] = action
+            seen, rewards[t], terminations[t], truncations[t], info = step(action)
+            for series, path, floating in parts:
+                series[t + 1] = pick(seen, path) if path else seen
+                if floating and not is_finite(series[t + 1]):
+                    now = fill(self.envs.layout, (x[t + 1] for x in obs))
+                    require_finite(self._where(t), observation=now)
+            if info:
+                finals[t] = info.get("final_obs")
+                for name in info.keys() & {"success", "idle"}:
+                    steps[name][t] = info[name]
+                self._reports_success |= "success" in info
+        for t in np.flatnonzero(~np.isfinite(rewards).all(1)):
+            require_finite(self._where(t), reward=rewards[t])
+        return steps, obs, outputs, finals
+
+    def _where(self, t: int) -> str:
+        return f"at its step {self._time + t + 1}"
+
+    def metrics(self) -> dict[str, float]:
+        finished, self.episodes.finished = self.episodes.finished, []
+        if not finished:
+            return {}
+        reward, length, success = np.mean(finished, axis=0).tolist()
+        metrics = {"reward": reward, "episodes": len(finished), "episode_length": length}
+        return metrics | ({"success": success} if self._reports_success else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "time": self._time,
+            "reports_success": self._reports_success,
+            "obs": as_tensors(self._obs),
+            "episodes": self.episodes.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self._time = state["steps"], state["time"]
+        self._reports_success = state["reports_success"]
+        episodes, stored = self.episodes, [leaf.numpy() for leaf in state["obs"]]
+        if [leaf.shape for leaf in stored] == [leaf.shape for leaf in leaves(self._obs)]:
+            episodes.load_state_dict(state["episodes"])
+            self._obs = self._observe(self.envs.rebuild(episodes.number.tolist(), episodes.taken()))
+            if all(map(np.array_equal, stored, leaves(self._obs))):
+                return
+        else:
+            episodes.number[:] = max(state["episodes"]["number"])
+        warn("Replaying the episodes in flight did not reproduce them, so they start afresh.")
+        episodes.abandon()
+        self._obs = self._observe(self.envs.rebuild(episodes.number.tolist(), episodes.taken()))
+
+    def close(self) -> None:
+        self.envs.close()
+
+
+def _rows(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array).reshape(-1, *array.shape[2:]))
