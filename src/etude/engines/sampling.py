@@ -9,7 +9,7 @@ from torch import Tensor
 from etude.core import seeds
 from etude.core.errors import NonFiniteError
 from etude.engines.interface import Completion, Request, SamplingConfig
-from etude.policies.language import log_distribution
+from etude.policies.logits import log_distribution
 
 
 def draw(

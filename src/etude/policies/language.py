@@ -12,19 +12,11 @@ from etude.core.errors import InputError, first_line
 from etude.core.interfaces import Outputs, Policy
 from etude.policies.attention import enable_layouts, hidden_states
 from etude.policies.linear import use_fast_linear
+from etude.policies.logits import score_tokens
 from etude.policies.packing import Tokens, Tree
 
 Messages = list[dict[str, Any]]
-_LOGITS_AT_ONCE = 2**24  # 64 MB of float32
-
-
-def log_distribution(logits: Tensor, temperature: float) -> Tensor:
-    """The one definition of log-probabilities: after temperature, before any top-p cut.
-
-    Greedy decoding (temperature 0) is scored at temperature 1.
-    """
-    logits = logits.float()
-    return (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+_LOGITS_AT_ONCE = 2**25  # 128 MB of float32
 
 
 class LanguagePolicy(Policy):
@@ -105,12 +97,13 @@ class LanguagePolicy(Policy):
         states = hidden_states(self.model, tree).index_select(0, wanted)
         head = self.model.get_output_embeddings()
         size = max(1, _LOGITS_AT_ONCE // head.weight.shape[0])
+        sizes = [n for n in (len(states) % size, *[size] * (len(states) // size)) if n]
 
         def score(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return self._pick(head(states), targets)
+            return score_tokens(head(states), targets, self.temperature)
 
         # Only the last chunk's logits are kept for the backward pass; the others are recomputed.
-        *early, final = zip(states.split(size), targets.split(size), strict=True)
+        *early, final = zip(states.split(sizes), targets.split(sizes), strict=True)
         parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in early] + [
             score(*final)
         ]
@@ -128,11 +121,7 @@ class LanguagePolicy(Policy):
         present = columns < tokens.new_tensor([len(row) for row in rows])[:, None]
         predicts = present & (columns >= tokens.new_tensor([len(p) - 1 for p in prompts])[:, None])
         logits = self.model(input_ids=tokens, attention_mask=present.long(), use_cache=False).logits
-        return self._pick(logits[predicts], targets)
-
-    def _pick(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        log_p = log_distribution(logits, self.temperature)
-        return log_p.gather(1, targets[:, None])[:, 0], _Entropy.apply(log_p)
+        return score_tokens(logits[predicts], targets, self.temperature)
 
     def predict(self, obs: str | Messages, *, deterministic: bool = True) -> str:
         """Return the reply to text or to chat messages, prompted as in training."""
@@ -145,17 +134,3 @@ class LanguagePolicy(Policy):
             for name, module in self.model.named_modules()
             if type(module).__name__ in kinds or re.search(r"\.(layers|h)\.\d+$", name)
         ]
-
-
-class _Entropy(torch.autograd.Function):
-    """Keeps nothing beyond the log-probabilities, as it is usually only a metric."""
-
-    @staticmethod
-    def forward(ctx: Any, log_p: Tensor) -> Tensor:
-        ctx.save_for_backward(log_p)
-        return -log_p.exp().mul_(log_p).nansum(1)  # a forbidden token gives 0 * -inf
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (log_p,) = ctx.saved_tensors
-        return -grad[:, None] * (log_p.exp() * (log_p + 1)).nan_to_num(0.0)

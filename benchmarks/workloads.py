@@ -1,0 +1,64 @@
+"""The workloads that every side runs, with the same settings."""
+
+import random
+import re
+from dataclasses import dataclass
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUM_ENVS = 8
+PROMPTS, GROUP_SIZE, MICRO_BATCH = 4, 8, 8
+
+
+@dataclass(frozen=True)
+class Control:
+    """PPO with separate 64×64 tanh networks, and observations and rewards normalised."""
+
+    env: str
+    rollout_steps: int
+    minibatch_size: int
+    epochs: int
+    window: int
+    """Iterations in each timed stretch."""
+
+
+@dataclass(frozen=True)
+class Language:
+    """GRPO in float32, with one optimiser step for each batch and no KL term."""
+
+    story: bool
+    max_new_tokens: int
+    window: int = 1
+
+
+WORKLOADS: dict[str, Control | Language] = {
+    "ppo-cartpole": Control("CartPole-v1", 128, 256, 4, window=30),
+    "ppo-hopper": Control("Hopper-v5", 256, 64, 10, window=4),
+    "ppo-metaworld": Control("metaworld/reach-v3", 256, 64, 10, window=2),
+    "grpo-short": Language(story=True, max_new_tokens=32),
+    "grpo-long": Language(story=False, max_new_tokens=192),
+}
+
+
+def problems(workload: Language) -> list[dict]:
+    """Sums as chat messages: stories of about 100 tokens, or questions of about 30."""
+    rng, rows = random.Random(0), []
+    for _ in range(200):
+        a, b = rng.randint(2, 40), rng.randint(2, 40)
+        if workload.story:
+            goods = rng.choice(["apples", "bricks", "candles", "ropes", "tiles", "kettles", "maps"])
+            text = (
+                f"{a} {goods} arrived at the market on Monday morning, and the stall keeper wrote "
+                "the number down before she stacked them under the table. On Tuesday a second cart "
+                f"brought {b} more. Nothing was sold, lost or broken on either day. How many "
+                f"{goods} does she have now? Give the number."
+            )
+            prompt = [{"role": "user", "content": text}]
+        else:
+            question = f"Explain how to add {a} and {b}."
+            prompt = [{"role": "system", "content": "Be clear."}, {"role": "user", "content": question}]
+        rows.append({"prompt": prompt, "answer": str(a + b)})
+    return rows
+
+
+def is_right(completion: str, answer: str) -> float:
+    return float(re.findall(r"\d+", completion)[-1:] == [answer])
