@@ -1,4 +1,4 @@
-"""Advantage estimators. Each takes `(batch, config)` and returns one value for each row."""
+"""Advantages. An estimator takes `(batch, config)` and returns one value for each row."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from etude.core.batch import Batch
+from etude.core.errors import InputError
 from etude.core.interfaces import Context
 
 
@@ -21,6 +22,16 @@ def discounted_sum(values: Tensor, factors: Tensor) -> Tensor:
         factors[:-reach] = factors[:-reach] * factors[reach:]
         reach *= 2
     return total
+
+
+def with_values(batch: Batch, ctx: Context) -> Batch:
+    """Add the critic's `value` of each observation, and `next_value` of the one that followed."""
+    scored, last = ctx.score("policy", batch), batch["last"]
+    if "value" not in scored:
+        raise InputError("This algorithm needs a critic. Return 'value' from evaluate().")
+    final = ctx.score("policy", {"obs": batch["final"]["obs"], "action": batch["action"][last]})
+    following = scored["value"].roll(-1).masked_scatter(last, final["value"])
+    return batch | {"value": scored["value"], "next_value": following}
 
 
 def gae(batch: Batch, config: Any) -> Tensor:

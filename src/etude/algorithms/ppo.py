@@ -6,11 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from etude.algorithms.advantages import discounted_sum, whiten
+from etude.algorithms.advantages import discounted_sum, whiten, with_values
 from etude.algorithms.losses import as_terms
 from etude.core import registry
 from etude.core.batch import Batch
-from etude.core.errors import InputError
 from etude.core.interfaces import Algorithm, Context, Outputs, RolloutConfig
 
 
@@ -46,15 +45,9 @@ class PPO(Algorithm):
     def prepare(self, batch: Batch, ctx: Context) -> Batch:
         if self.config.normalize_reward:
             batch["reward"] = self._scaled_reward(batch, ctx)
-        scored = ctx.score("policy", batch)
-        if "value" not in scored:
-            raise InputError("PPO needs a critic. Return 'value' from the policy's evaluate().")
-        batch["value"] = value = scored["value"]
-        last = batch["last"]
-        final = ctx.score("policy", {"obs": batch["final"]["obs"], "action": batch["action"][last]})
-        batch["next_value"] = value.roll(-1).masked_scatter(last, final["value"])
+        batch = with_values(batch, ctx)
         batch["advantage"] = self.advantage(batch, self.config)
-        batch["return"] = batch["advantage"] + value
+        batch["return"] = batch["advantage"] + batch["value"]
         return batch
 
     def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:

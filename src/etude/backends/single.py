@@ -16,7 +16,7 @@ from etude.core import seeds
 from etude.core.batch import Batch, num_rows, split, to_device
 from etude.core.config import Config
 from etude.core.devices import Precision, Runtime
-from etude.core.errors import NonFiniteError
+from etude.core.errors import InputError, NonFiniteError
 from etude.core.interfaces import Algorithm, Backend, Outputs, Policy
 from etude.core.store import copy_weights, weights
 
@@ -63,6 +63,13 @@ class SingleBackend(Backend):
             name: Step(name, update, algorithm, modules, self, runtime, config.micro_batch_size)
             for name, update in algorithm.updates().items()
         }
+        covered = {name for step in self.steps.values() for name in step.update.trains}
+        for name in self.declared.keys() - covered - {"policy"}:
+            if self.declared[name].role == "trained":
+                raise InputError(
+                    f"No update trains the model '{name}'. Name it in an Update's `trains`, or "
+                    "declare it as 'frozen'."
+                )
         self._minibatches_seen = 0
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -147,6 +154,8 @@ class SingleBackend(Backend):
             "models": self._weights(),
             "optimisers": {name: step.optimiser.state_dict() for name, step in self.steps.items()},
             "algorithm": self.algorithm.state,
+            # The two paths round differently, so a resumed run must stay on the one it fell to.
+            "fell_back": [name for name, step in self.steps.items() if step.fell_back],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -154,6 +163,7 @@ class SingleBackend(Backend):
         for name, tensors in self._weights().items():
             copy_weights(tensors, state["models"].get(name, {}), f"The checkpoint's {name}")
         for name, step in self.steps.items():
+            step.fell_back = name in state["fell_back"]
             if name in state["optimisers"]:
                 step.optimiser.load_state_dict(state["optimisers"][name])
         self.algorithm.state.update(to_device(state["algorithm"], self.runtime.device))

@@ -44,7 +44,7 @@ class Step:
         if not self._parameters():
             raise InputError(f"The update '{name}' has no parameter to train. Check policy.freeze.")
         self.optimiser = Adam(self._parameters(), algorithm.config)
-        self.compiled = runtime.compile
+        self.fell_back = False
         self._graphs: dict[int, Graph] = {}  # by minibatch size, as the last may be smaller
         self._bound: set[int] = set()
         self._names: list[str] = []
@@ -58,7 +58,7 @@ class Step:
         lr *= self.update.lr_scale
         if self.update.train_mode:
             self.models.train()
-        if self.compiled and (graph := self._graph(batch, rows)):
+        if self.runtime.compile and not self.fell_back and (graph := self._graph(batch, rows)):
             self._results.append(graph(rows, self.optimiser.next_rates(lr))[0])
         else:
             terms = self.backward(select(batch, rows))
@@ -123,7 +123,7 @@ class Step:
         size = rows.shape[0]
         if size not in self._bound:
             fixed = {
-                "batch": {k: v for k, v in batch.items() if k != "meta" and _is_tensors(v)},
+                "batch": _without_python_values(batch | {"meta": None}),
                 "moments": self.optimiser.moments,
                 "state": self.algorithm.state,
             }
@@ -137,7 +137,7 @@ class Step:
                     )
             except NotCompilable as reason:
                 say(f"The update '{self.name}' runs uncompiled, because {reason}.")
-                self.compiled = False
+                self.fell_back = True
                 return None
             self._bound.add(size)
         return self._graphs[size]
@@ -157,9 +157,12 @@ class Step:
         return {"metrics": self._stack(terms | {"grad_norm": norm})}
 
 
-def _is_tensors(value: Any) -> bool:
-    """Python values stay out of a graph: there they would keep their first value for ever."""
-    return isinstance(value, Tensor | dict | tuple)
+def _without_python_values(value: Any) -> Any:
+    """In a graph they would keep their first value for ever; missing, they stop the trace."""
+    if not isinstance(value, dict):
+        return value
+    kept = {k: v for k, v in value.items() if isinstance(v, Tensor | dict | tuple)}
+    return type(value)({key: _without_python_values(item) for key, item in kept.items()})
 
 
 def _combine(parts: Sequence[Outputs]) -> Outputs:

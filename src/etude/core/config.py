@@ -27,7 +27,11 @@ class Config(BaseModel):
     """A section of a recipe. Its fields are keys, and their docstrings are the keys' help."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        ser_json_inf_nan="constants",
     )
 
     free: ClassVar[tuple[str, ...] | Literal["all"]] = ()

@@ -9,6 +9,7 @@ import torch
 from etude.core.errors import InputError, suggest
 
 Precision = Literal["fp32", "bf16"]
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def choose_device(name: str, *, small: bool = False) -> torch.device:
 class Runtime:
     """How acting and learning both run, so that they compute the same probabilities."""
 
-    device: torch.device = torch.device("cpu")
+    device: torch.device = _CPU
     precision: Precision = "fp32"
     compile: bool = False
 

@@ -16,10 +16,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from etude.core.errors import first_line
 from etude.core.tree import fill, leaves, tree_map, walk
+
+_NOT_USERS = ("builtins", "abc", "torch.", "etude.")
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class NotCompilable(Exception):
@@ -138,14 +142,12 @@ class Graph:
 
     def _require_same_constants(self) -> None:
         now = _attributes(self._watched)
-        if now != self._constants:
-            owner, name = next(
-                key for key in self._constants if now.get(key) != self._constants[key]
-            )
-            raise NotCompilable(
-                f"{type(self._watched[owner]).__name__}.{name} changes during the run; keep it as "
-                "a tensor in the algorithm's `state` or in a buffer"
-            )
+        for (owner, name), value in self._constants.items():
+            if now.get((owner, name)) != value:
+                raise NotCompilable(
+                    f"{type(self._watched[owner]).__name__}.{name} changes during the run; keep it "
+                    "as a tensor in the algorithm's `state` or in a buffer"
+                )
 
     def bind(self, fixed: Any) -> None:
         """Point the graph at new fixed tensors, or raise `NotCompilable` if it no longer holds."""
@@ -156,6 +158,8 @@ class Graph:
             tensor = inputs.get(name)
             if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != expected:
                 raise NotCompilable(f"the shape of {name} changes from batch to batch")
+            if isinstance(name, str) and not tensor.is_contiguous():  # a copy would get the writes
+                raise NotCompilable(f"{name.removeprefix('module.')} is not contiguous in memory")
             self._bound.append(tensor.detach().contiguous())
 
     def __call__(self, *moving: Tensor) -> Sequence[Tensor]:
@@ -169,19 +173,32 @@ class Graph:
 
 
 def _attributes(owners: Sequence[object]) -> dict[tuple[int, str], Any]:
-    found: dict[tuple[int, str], Any] = {}
-    for index, owner in enumerate(owners):
-        for name, value in vars(owner).items():
-            if name[0] == "_" and name in _MODULE_INTERNALS:
-                continue
-            if isinstance(value, np.random.Generator):
-                found[index, name] = repr(value.bit_generator.state)
-            elif isinstance(value, int | float | str | np.generic | type(None)):
-                found[index, name] = repr(value)
-    return found
+    return {
+        (index, name): _frozen_into_a_graph(value)
+        for index, owner in enumerate(owners)
+        for name, value in (_class_attributes(type(owner)) | vars(owner)).items()
+        if name not in _MODULE_INTERNALS
+    }
 
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+def _class_attributes(cls: type) -> dict[str, Any]:
+    bases = (base for base in reversed(cls.__mro__) if not base.__module__.startswith(_NOT_USERS))
+    return {name: value for base in bases for name, value in vars(base).items() if name[0] != "_"}
+
+
+def _frozen_into_a_graph(value: Any, depth: int = 3) -> Any:
+    """Return a snapshot of the Python values in `value`."""
+    if isinstance(value, int | float | str | np.generic | BaseModel):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if depth and isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        snapshots = ((key, _frozen_into_a_graph(item, depth - 1)) for key, item in items)
+        return [(key, snapshot) for key, snapshot in snapshots if snapshot is not None]
+    return None
 
 
 def _generator_states() -> tuple[Any, ...]:

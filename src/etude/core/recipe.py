@@ -53,11 +53,11 @@ class Draft:
         for name, value in settings.items():
             key = f"{prefix}{name}"
             # Sections merge key by key. So do constructor arguments, but not what is inside one.
-            if isinstance(value, Mapping) and key.count(".") < 2 and all(map(_is_name, value)):
-                if value or not prefix:
-                    self.values.setdefault(key, {})
-                    self.update(value, origin, f"{key}.")
-                    continue
+            merges = isinstance(value, Mapping) and key.count(".") < 2 and all(map(_is_name, value))
+            if merges and (value or "." not in key):
+                self.values.setdefault(key, {})
+                self.update(value, origin, f"{key}.")
+                continue
             if value is None and any(k.startswith(f"{key}.") for k in self.values) and not prefix:
                 continue  # a heading with nothing under it
             for old in [k for k in self.values if k == key or k.startswith(f"{key}.")]:
@@ -66,9 +66,6 @@ class Draft:
             self.origins[key] = origin
             if key in _RIVALS and value not in (None, "null"):
                 self.values[_RIVALS[key]] = None
-
-    def has_section(self, name: str) -> bool:
-        return any(key.split(".")[0] == name for key in self.values)
 
     def resolve(self, text_keys: Collection[str] = ()) -> dict[str, Any]:
         """Return nested plain data, with references filled in."""
@@ -82,7 +79,9 @@ class Draft:
                 node = node[section]
             if isinstance(value, _Typed):
                 value = _read_typed(value, as_text=key in text_keys)
-            node[name] = tree_map(_plain, value)
+            value = tree_map(_plain, value)
+            if value != {} or name not in node:  # an empty heading leaves its keys alone
+                node[name] = value
         try:
             resolved: Any = OmegaConf.to_container(OmegaConf.create(nested), resolve=True)
         except OmegaConfBaseException as error:

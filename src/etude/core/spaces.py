@@ -53,7 +53,10 @@ def is_image(space: spaces.Space) -> bool:
     shape = space.shape
     if len(shape) == 2:
         return space.dtype == np.uint8 and min(shape) >= 8 and bool(space.high.max() == 255)
-    return len(shape) == 3 and min(shape[0], shape[2]) <= 16 and sorted(shape)[1] >= 8
+    if len(shape) != 3:
+        return False
+    channels, width = sorted((shape[0], shape[2]))
+    return channels <= 16 and min(shape[1], width) >= 8
 
 
 def space_to_json(space: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -141,6 +142,24 @@ def weights(module: nn.Module, *, frozen: bool = True) -> dict[str, Tensor]:
         if frozen or not isinstance(tensor, nn.Parameter) or tensor.requires_grad:
             unique.setdefault(id(tensor), (name, tensor))
     return {name: tensor.detach() for name, tensor in unique.values()}
+
+
+def frozen_checksums(module: nn.Module) -> dict[str, int]:
+    """Identify the weights that a checkpoint leaves out."""
+    return {
+        name: zlib.crc32(p.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        for name, p in module.named_parameters()
+        if not p.requires_grad
+    }
+
+
+def require_same_frozen(module: nn.Module, stored: dict[str, int], checkpoint: Path) -> None:
+    for name, found in frozen_checksums(module).items():
+        if stored.get(name, found) != found:
+            raise InputError(
+                f"{checkpoint} leaves out the frozen '{name}', which is now different. Give the "
+                "seed and the policy.model that its run started from, or use its model/ folder."
+            )
 
 
 def copy_weights(into: dict[str, Tensor], stored: dict[str, Tensor], what: str) -> None:

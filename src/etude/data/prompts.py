@@ -86,7 +86,7 @@ def load_problems(config: DataConfig) -> list[Problem]:
     problems = []
     for where, row in rows:
         try:
-            prompt = read_prompt(_cell(row, prompt_key), prompt_key)
+            prompt = _read_prompt(_cell(row, prompt_key), prompt_key)
             answer = _cell(row, answer_key) if answer_key else _MISSING
             row = row | {"prompt": prompt} | ({} if answer is _MISSING else {"answer": answer})
             problems.append(Problem(where, fill_template(config.template, prompt, row), row))
@@ -123,7 +123,14 @@ def _column(
     return None
 
 
-def read_prompt(value: Any, key: str = "prompt") -> Prompt:
+def prompt_of(row: dict[str, Any], key: str | None) -> Prompt:
+    """Return the prompt of a single row, from the column `key` or a usual one."""
+    names = (name for name in (key, *_PROMPT_COLUMNS) if name and _cell(row, name) is not _MISSING)
+    name = next(names, "prompt")
+    return _read_prompt(_cell(row, name), name)
+
+
+def _read_prompt(value: Any, key: str) -> Prompt:
     if value is _MISSING or value is None or (isinstance(value, str) and not value.strip()):
         raise InputError(f"'{key}' is missing or empty. Fill it in, or remove the row.")
     if isinstance(value, str):
@@ -151,11 +158,15 @@ def _valid_text(text: str) -> str:
     return text
 
 
+def template_fields(template: str | None) -> set[str]:
+    return {match[1] or match[2] for match in _FIELD.finditer(template or "")}
+
+
 def fill_template(template: str | None, prompt: Prompt, row: dict[str, Any]) -> Prompt:
     """Replace {column}. Other braces, as in \\boxed{} or JSON, stay as they are."""
     if template is None:
         return prompt
-    if not _FIELD.search(template):
+    if not template_fields(template):
         raise InputError("data.template leaves the problem out. Put {prompt} where it belongs.")
     text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
 
@@ -202,8 +213,8 @@ def fingerprint(problems: Iterable[Problem]) -> str:
 def split_problems(
     problems: list[Problem], held_out: float | Literal["all"]
 ) -> dict[Split, list[Problem]]:
-    """Split by a hash of the prompt: no prompt is on two sides, and the seed has no say."""
-    ids = [_digest(for_model(problem.prompt, None, chat=True)) for problem in problems]
+    """Split by a hash of the prompt: no prompt is on two sides, and no setting has a say."""
+    ids = [_digest(for_model(problem.row["prompt"], None, chat=True)) for problem in problems]
     first = dict(zip(reversed(ids), reversed(problems), strict=True))
     order = sorted(first)
     if held_out == "all":

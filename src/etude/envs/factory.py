@@ -6,16 +6,25 @@ from typing import Any, Literal
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from etude.core import registry
 from etude.core.config import Config
+from etude.core.console import warn
 from etude.core.errors import InputError, first_line, install_hint, suggest
 from etude.core.spaces import require_supported
 from etude.envs import pool
 from etude.envs.base import Envs, EpisodeSeeds
 from etude.envs.foreign import ForeignEnvs
 from etude.envs.gymnasium import GymnasiumEnvs
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return isinstance(value, str | int | float | None)
 
 
 class EnvConfig(Config):
@@ -34,6 +43,17 @@ class EnvConfig(Config):
     engine: Literal["auto", "gymnasium", "envpool"] = "auto"
     """auto takes EnvPool for MetaWorld and, if installed, for Hopper, HalfCheetah and Walker2d."""
 
+    @field_validator("kwargs")
+    @classmethod
+    def _can_be_stored(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        for name, value in kwargs.items():
+            if not _is_json(value):
+                raise ValueError(
+                    f"env.kwargs.{name} would change on its way into the run's files. Use text, "
+                    "numbers, lists and dicts with text keys, or pass a function as env=."
+                )
+        return kwargs
+
 
 class EnvFactory:
     """Builds environments. It can be sent to another process.
@@ -47,6 +67,11 @@ class EnvFactory:
             raise InputError("env.id is not set. Name an environment, such as env.id=CartPole-v1.")
         self.config, self.id = config, config.id
         self.own = given
+        if isinstance(getattr(given, "unwrapped", None), gym.utils.EzPickle):
+            warn(
+                f"Copies of {self.id} are rebuilt from its constructor's arguments. If you changed "
+                "it since, pass a function that builds and changes it."
+            )
         self._spec: Any = None
         self.engine = self._choose_engine()
         if self.engine == "envpool":
@@ -116,8 +141,13 @@ class EnvFactory:
         env = self._copied() if isinstance(self.own, gym.Env | VectorEnv) else self._called(extra)
         if not isinstance(env, gym.Env | VectorEnv):
             raise InputError(f"{self.id} gave {type(env).__name__}. Subclass gymnasium.Env.")
-        if self.config.max_episode_steps and isinstance(env, gym.Env):
-            return gym.wrappers.TimeLimit(env, self.config.max_episode_steps)
+        if (limit := self.config.max_episode_steps) and isinstance(env, gym.Env):
+            layer = env
+            while isinstance(layer, gym.Wrapper):
+                if isinstance(layer, gym.wrappers.TimeLimit):
+                    layer._max_episode_steps = limit
+                layer = layer.env
+            return gym.wrappers.TimeLimit(env, limit)
         return env
 
     def _registered(self, options: dict[str, Any]) -> gym.Env:

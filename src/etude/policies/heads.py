@@ -1,4 +1,4 @@
-"""Action distributions. Each reads [B, size] network outputs and gives one log-probability a row."""
+"""Action distributions. Each reads [B, size] network outputs and scores whole actions."""
 
 import math
 from typing import Any

@@ -51,8 +51,8 @@ class RunningMoments(nn.Module):
 class ObservationEncoder(nn.Module):
     """Keeps an observation's structure, and makes each part of it fit for a network.
 
-    A uint8 image becomes floats from 0 to 1, any other Box becomes float32 and is normalised,
-    and discrete values count from 0.
+    An image is divided by its space's bound, any other Box is normalised, and discrete values
+    count from 0.
     """
 
     def __init__(self, space: spaces.Space, normalize: bool) -> None:
@@ -95,6 +95,6 @@ class _FromZero(nn.Module):
 def _encoder(space: Any, normalize: bool) -> nn.Module:
     if not isinstance(space, spaces.Box):
         return _FromZero(space)
-    if is_image(space) and space.dtype == "uint8":
-        return _Floats(255)
-    return RunningMoments(space.shape) if normalize and not is_image(space) else _Floats(1)
+    if is_image(space) and space.is_bounded():
+        return _Floats(max(abs(float(space.low.min())), abs(float(space.high.max()))) or 1)
+    return RunningMoments(space.shape) if normalize else _Floats(1)

@@ -73,16 +73,14 @@ def _task_scorer(name: str) -> Any:
     return require("reasoning_gym", "tasks").get_score_answer_fn(name)
 
 
-def require_usable(function: Any, rows: list[tuple[str, dict[str, Any]]]) -> None:
+def require_usable(function: Any, rows: list[tuple[str, dict[str, Any]]], generated: bool) -> None:
     """Refuse, before training, the rows that a built-in reward can't score."""
     slow_parses = 200  # each takes milliseconds; later rows are reported when they come up
     if function is math:
         require("math_verify", "math")
-    for where, row in rows:
-        if function is task and "source_dataset" not in (row.get("metadata") or {}):
-            raise InputError(f"{where} is not from reasoning-gym. Use reward.name=exact or math.")
-        if function not in (exact, math):
-            continue
+    if function is task and not generated:  # some scorers evaluate a row's text as Python
+        raise InputError("reward.name=task goes with data.task. For a file, use exact or math.")
+    for where, row in rows if function in (exact, math) else ():
         if not (answers := answers_of(row)):
             raise InputError(
                 f"{where} has no answer to compare with. Fill it in, set data.answer_key (the "

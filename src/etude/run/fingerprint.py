@@ -1,20 +1,92 @@
-"""Hashes the user's own code, so that a resume notices when it has changed."""
+"""Hashes the user's own code and objects, so that a resume notices when they have changed."""
 
+import ast
+import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from etude.core.registry import name_of
 
 _INSTALLED = (
     Path(__file__).parents[1],
     *map(Path, (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())),
 )
+_SCALARS = (bool, int, float, str, bytes, Path, np.generic, type(None))
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def _plain(value: Any, depth: int = 4) -> Any:
+    """Return plain data as it is, and of any other object only its name, which is stable."""
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if depth and isinstance(value, dict):
+        return [(_plain(key, 1), _plain(item, depth - 1)) for key, item in value.items()]
+    if depth and isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    return name_of(value)
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_objects(constant)
+
+
+def _captured(function: FunctionType) -> dict[str, Any]:
+    """Return the outer variables that a function reads, less those that it keeps records in."""
+    steps = [
+        step for code in _code_objects(function.__code__) for step in dis.get_instructions(code)
+    ]
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    values = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
+    if function.__module__ == "__main__":  # any other module is hashed whole
+        read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        values |= {name: function.__globals__[name] for name in read & function.__globals__.keys()}
+    written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    collects = any(step.opname == "STORE_SUBSCR" or step.argval == "append" for step in steps)
+    return {
+        name: values[name]
+        for name in sorted(values.keys() - written)
+        if not (collects and isinstance(values[name], list | dict))
+    }
+
+
+def _arguments(part: Any) -> Any:
+    if isinstance(part, functools.partial):
+        return name_of(part.func), _arguments(part.func), _plain((part.args, part.keywords))
+    if isinstance(part, FunctionType):
+        return _plain((part.__defaults__, part.__kwdefaults__, _captured(part)))
+    if inspect.ismethod(part):
+        return _arguments(part.__self__)
+    if inspect.isclass(part):
+        return None
+    taken = inspect.signature(type(part).__init__).parameters
+    attributes = getattr(part, "__dict__", {})
+    own = {k: v for k, v in attributes.items() if k in taken or isinstance(v, _SCALARS)}
+    return name_of(type(part)), _plain(own), isinstance(part, gym.Wrapper) and _arguments(part.env)
+
+
+def arguments_fingerprint(part: Any) -> str:
+    """Tell apart objects of one name: by their attributes, bound arguments or captured values."""
+    return _hash(_arguments(part))[:12]
 
 
 def _own_file(module: ModuleType | None) -> Path | None:
@@ -24,45 +96,61 @@ def _own_file(module: ModuleType | None) -> Path | None:
     return Path(name) if Path(name).is_file() else None
 
 
-def _home(part: Any) -> ModuleType | None:
-    if isinstance(part, ModuleType):
-        return part
-    named = part if inspect.isclass(part) or inspect.isfunction(part) else type(part)
-    return sys.modules.get(getattr(named, "__module__", ""))
+def _imported_by(module: ModuleType, source: bytes) -> Iterator[ModuleType | None]:
+    """Yield what a module imports at its top level. What it imports later may not be loaded."""
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import):
+            yield from (sys.modules.get(alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            name = "." * node.level + (node.module or "")
+            base = importlib.util.resolve_name(name, module.__package__)
+            yield sys.modules.get(base)
+            yield from (sys.modules.get(f"{base}.{alias.name}") for alias in node.names)
 
 
-def _hash(text: bytes) -> str:
-    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()
+def _behaviour(function: FunctionType) -> list[Any]:
+    """Describe a function by its bytecode, as a notebook keeps no source to read."""
+    return [
+        (code.co_code, code.co_names, [_plain(constant) for constant in code.co_consts])
+        for code in _code_objects(function.__code__)
+    ]
 
 
 def code_fingerprints(parts: Iterable[Any]) -> dict[str, str]:
     """Hash the modules that define `parts`, and those of the user's that they import.
 
-    Of a script or a notebook only the parts themselves count, as the budget stands there too.
+    Of a script or a notebook only what the parts refer to counts, as the budget stands there too.
     """
-    found: dict[str, str] = {}
-    pending: list[ModuleType | None] = []
-    for part in parts:
-        part = part.func if isinstance(part, functools.partial) else part
-        if part is None:
-            continue
-        if not (inspect.isclass(part) or inspect.isfunction(part)):
-            part = type(getattr(part, "unwrapped", part))
-        for piece in inspect.getmro(part) if inspect.isclass(part) else [part]:
-            if piece.__module__ != "__main__":
-                pending.append(_home(piece))
-                continue
-            try:
-                found[f"the code of {piece.__qualname__}"] = _hash(
-                    inspect.getsource(piece).encode()
-                )
-            except (OSError, TypeError):  # typed at a prompt, so there is no source
-                continue
+    found: dict[str, Any] = {}
+    pending, seen = list(parts), {}
     while pending:
-        module = pending.pop()
-        if module is None or module.__name__ == "__main__" or not (file := _own_file(module)):
+        part = pending.pop()
+        if id(part) in seen:
             continue
-        if (label := f"the module {module.__name__}") not in found:
-            found[label] = _hash(file.read_bytes())
-            pending += map(_home, list(vars(module).values()))
-    return found
+        seen[id(part)] = part
+        if isinstance(part, ModuleType):
+            if part.__name__ != "__main__" and (file := _own_file(part)):
+                source = found[f"the module {part.__name__}"] = file.read_bytes().replace(
+                    b"\r\n", b"\n"
+                )
+                pending += _imported_by(part, source) if file.suffix == ".py" else ()
+        elif isinstance(part, functools.partial):
+            pending += [part.func, *part.args, *part.keywords.values()]
+        elif inspect.ismethod(part):
+            pending.append(part.__self__)
+        elif not isinstance(part, type | FunctionType):
+            pending += [type(part), part.env if isinstance(part, gym.Wrapper) else None]
+        else:
+            pending += [sys.modules.get(part.__module__), *getattr(part, "__bases__", ())]
+            if isinstance(part, FunctionType) and (
+                part.__module__ == "__main__" or "<" in part.__qualname__
+            ):
+                captured = _captured(part)
+                described = _behaviour(part), _plain((part.__defaults__, captured))
+                found.setdefault(f"the code of {part.__qualname__}", []).append(described)
+                pending += captured.values()
+            elif part.__module__ == "__main__":
+                members = {k: v for k, v in vars(part).items() if k[0] != "_" or callable(v)}
+                found[f"the code of {part.__qualname__}"] = _plain(members)
+                pending += [getattr(v, "fget", getattr(v, "__func__", v)) for v in members.values()]
+    return {label: _hash(value) for label, value in found.items()}

@@ -27,9 +27,9 @@ _CONTENTS = (
 def claim(folder: Path) -> Iterator[None]:
     """Hold the folder for this process. The lock goes with the process, however that ends.
 
-    If bad input comes to light before the first iteration is recorded, a new folder is removed.
+    If bad input comes to light before the first iteration is recorded, a new run is removed.
     """
-    if (folder / _MARKER).exists():
+    if was_a_run := (folder / _MARKER).exists():
         store.read_manifest(folder / _MARKER, RUN_FORMAT)
     elif taken := [name for name in _CONTENTS if (folder / name).exists()]:
         raise InputError(
@@ -53,11 +53,12 @@ def claim(folder: Path) -> Iterator[None]:
         try:
             yield
         except InputError:
-            if created and not _has_metrics(folder):
-                shutil.rmtree(folder)
+            if not was_a_run and not any(iterate_metrics(folder)):
+                for path in (folder / name for name in (*_CONTENTS, _MARKER, ".lock")):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
-                    for parent in created[1:]:
-                        parent.rmdir()
+                    for path in created:
+                        path.rmdir()
             raise
 
 
@@ -84,10 +85,6 @@ def iterate_metrics(folder: Path) -> Iterator[dict[str, Any]]:
             with contextlib.suppress(ValueError):
                 if isinstance(metrics := json.loads(line), dict) and "iteration" in metrics:
                     yield metrics
-
-
-def _has_metrics(folder: Path) -> bool:
-    return next(iterate_metrics(folder), None) is not None
 
 
 class MetricsFile:

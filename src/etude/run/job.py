@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pydantic import create_model
 
-from etude.core import registry
+from etude.core import registry, seeds
 from etude.core.config import Config, text_keys, validate
 from etude.core.console import say
 from etude.core.devices import Runtime, choose_device, is_out_of_memory
@@ -16,7 +16,8 @@ from etude.core.errors import EtudeError, InputError, first_line, require
 from etude.core.graph import find_compiler
 from etude.core.interfaces import Algorithm, Policy
 from etude.core.recipe import Draft
-from etude.core.rng import borrowed_globals
+from etude.core.rng import borrowed_globals, seed_globals
+from etude.core.store import require_same_frozen
 from etude.run.stored import Stored
 from etude.run.tasks.base import Task
 
@@ -113,7 +114,11 @@ class Job:
         """Build the policy, and put it on its device."""
         recipe = self.recipe
         choose_device(recipe.device)  # fail before a long load
+        seed = recipe.seed if stored is None else stored.card["recipe"].get("seed", 0)
+        seed_globals(seeds.key(seed, "weights"))
         self.policy = self.task.build_policy(stored).eval()
+        if stored is not None and stored.trained_weights is not None:
+            require_same_frozen(self.policy, stored.card["frozen"], stored.folder)
         self.small = self.task.is_small(self.policy)
         device = choose_device(recipe.device, small=self.small)
         compiled = hasattr(self, "algorithm_class") and self._compiles(device)

@@ -16,19 +16,18 @@ def _reopen(
     model: str | Path, overrides: Mapping[str, Any], given: dict[str, Any], trust: bool
 ) -> tuple[Job, Stored | None]:
     """Rebuild a model's job. `given` has an entry for each part that is going to be built."""
-    stored = open_stored(model)
+    stored, asked = open_stored(model), _keys(overrides)
     if stored is None:
         path = Path(model).expanduser()
-        if not path.exists() and (
-            isinstance(model, Path) or (path.parent.is_dir() and path.parent.name)
-        ):
-            hint = suggest(str(path), map(str, path.parent.glob("*/")))
-            raise InputError(f"There is no run or model at {path}. {hint or 'Check the path.'}")
-        return Job(
-            read_recipe("grpo", {"policy.model": escape(str(model)), **overrides}),
-            given,
-            learns=False,
-        ), None
+        is_path = isinstance(model, Path) or str(model).startswith(("/", ".", "~", "runs/"))
+        needs_data = "reward" in given and not asked.keys() & {"data.path", "data.task"}
+        if not path.exists() and (is_path or needs_data):
+            hint = suggest(str(path), map(str, path.parent.glob("*/"))) or "Check the path."
+            hub = "" if is_path else " To score a model from the hub, give data.path or data.task."
+            raise InputError(f"There is no run or model at {path}. {hint}{hub}")
+        draft = read_recipe("grpo", {"policy.model": escape(str(model))})
+        draft.update(overrides)
+        return Job(draft, given, learns=False), None
 
     draft = Draft("model")
     # What the model says is data: no reference in it is followed, and it ran on another machine.
@@ -36,26 +35,42 @@ def _reopen(
     for kind, part in given.items():
         key = NAMED_BY[kind]
         name = str(draft.values.get(key))
-        if ":" not in name or part is not None or _sets(overrides, key):
+        # Some of reasoning-gym's scorers evaluate the completion as Python.
+        runs_code = ":" in name or (key, name) == ("reward.name", "task")
+        if not runs_code or part is not None or key in asked:
             continue
         if name.startswith("__main__:") or "<" in name:
             raise InputError(
                 f"{model} was trained with {name.partition(':')[2]}, which can't be imported. "
-                f"Pass it as {kind}= in Python, or put it in a module and name it as {key}=MODULE:NAME."
+                f"Pass it as {kind}= in Python, or put it in a module and name it as "
+                f"{key}=MODULE:NAME."
             )
         if not trust:
             raise InputError(
-                f"{model} names {key}={name}, and importing that runs its code. If you trust it, "
+                f"{model} names {key}={name}, and using that runs code. If you trust it, "
                 f"add --trust (trust=True in Python), or pass it yourself as {kind}=."
             )
+    if any(key.startswith("data.") for key in asked):
+        draft.update({"eval.episodes": "auto"})  # the stored count was of other prompts
+    if asked.get("data.path") and not _same_file(asked["data.path"], draft.values.get("data.path")):
+        draft.update({"data.held_out": "all"})  # none of it was trained on
     draft.update(overrides)
     return Job(draft, given, learns=False), stored
 
 
-def _sets(overrides: Mapping[str, Any], key: str) -> bool:
+def _same_file(path: str, stored: str | None) -> bool:
+    """Say whether `path` is the file that a model was trained on, or that file after a move."""
+    if stored is None:
+        return False
+    if Path(stored).exists():
+        return Path(path).expanduser().resolve() == Path(stored)
+    return Path(path).name == Path(stored).name
+
+
+def _keys(overrides: Mapping[str, Any]) -> dict[str, Any]:
     draft = Draft("")
     draft.update(overrides)
-    return key in draft.values
+    return draft.values
 
 
 def load(
@@ -87,7 +102,7 @@ def evaluate(
     given = {"env": env, "policy": policy, "reward": reward}
     job, stored = _reopen(model, overrides or {}, given, trust)
     if job.recipe.eval.episodes == 0:
-        if _sets(overrides or {}, "eval.episodes"):
+        if "eval.episodes" in _keys(overrides or {}):
             raise InputError("eval.episodes=0 leaves nothing to evaluate. Set it to 1 or more.")
         job.settle({"eval.episodes": "auto"})
     with job.running(stored):

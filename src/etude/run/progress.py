@@ -50,9 +50,8 @@ class ProgressDisplay:
         if self._bar:
             self._bar.update(self._task, completed=spent, description=text)
         else:
-            say(
-                f"{min(spent, 1):4.0%}  iteration {metrics['iteration']}  steps {metrics['steps']:,}  {text}"
-            )
+            place = f"iteration {metrics['iteration']}  steps {metrics['steps']:,}"
+            say(f"{min(spent, 1):4.0%}  {place}  {text}")
 
     def close(self) -> None:
         if self._bar:

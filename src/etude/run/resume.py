@@ -43,13 +43,8 @@ def _changes(old: State, new: State, position: Position) -> Iterator[str]:
         if old["fingerprints"].get(label, digest) != digest:
             yield f"{label} has changed"
     was, now = Budget(**old["budget"]), Budget(**new["budget"])
-    if now.spent(position) > was.spent(position) and was.spent(position) < 1 or _shrinks(was, now):
+    if now.spent(position) > was.spent(position):  # by share, as the units may differ
         yield f"the budget was {_spell(was)} and is now only {_spell(now)}"
-
-
-def _shrinks(was: Budget, now: Budget) -> bool:
-    pairs = ((was.steps, now.steps), (was.iterations, now.iterations))
-    return any(before and after and after < before for before, after in pairs)
 
 
 def _spell(budget: Budget) -> str:

@@ -19,7 +19,7 @@ from etude.core.recipe import to_yaml
 from etude.core.scores import describe
 from etude.run import folder as run_folder
 from etude.run import plots, resume, trackers
-from etude.run.fingerprint import code_fingerprints
+from etude.run.fingerprint import arguments_fingerprint, code_fingerprints
 from etude.run.job import Job
 from etude.run.loop import Budget, Metrics, Position, train_loop
 from etude.run.progress import ProgressDisplay
@@ -67,11 +67,17 @@ class Session:
             job.settle({"eval.validation_episodes": self.task.episodes("validation")})
 
         shaping = resume.learning_settings(job.Recipe, job.settings())
+        for kind, part in self.task.given.items():
+            shaping[f"the arguments of {kind}="] = arguments_fingerprint(part)
         own = [*self.task.own_code(), self.task.policy_part, job.algorithm_class]
         own += filter(callable, vars(self.algorithm).values())  # a named advantage or loss
+        fingerprints: dict[str, Any] = self.task.data_fingerprints() | code_fingerprints(own)
+        for name, model in self.backend.declared.items():
+            if model.role == "frozen":
+                fingerprints[f"the {name} model"] = store.frozen_checksums(model.module)
         self.identity = {
             "settings": shaping,
-            "fingerprints": self.task.data_fingerprints() | code_fingerprints(own),
+            "fingerprints": fingerprints,
             "budget": asdict(self.budget),
         }
         default = resume.default_folder(job.name, shaping, train.resume_from)
@@ -81,6 +87,7 @@ class Session:
         self.deadline = Deadline(train.max_time and seconds(train.max_time), started)
         self.record: dict[str, Any] = {"id": trackers.new_run_id(), "before": None, "best": None}
         self.out_of_time = False
+        self._frozen = store.frozen_checksums(job.policy)
         self._saved_iteration = 0
 
     def say(self, message: str) -> None:
@@ -118,6 +125,7 @@ class Session:
 
     def _restore(self, path: Path, state: dict[str, Any], *, branches: bool) -> Path:
         """Load a checkpoint, and return the run whose metrics lead up to it."""
+        store.require_same_frozen(self.job.policy, state["card"]["frozen"], path)
         self.backend.load_state_dict(state["backend"])
         self.source.load_state_dict(state["source"])
         self.position = Position(**state["position"])
@@ -155,9 +163,8 @@ class Session:
             self._save()
             if self.out_of_time or self.signals.received:
                 why = "Out of time" if self.out_of_time else "Stopped"
-                say(
-                    f"{why}, and saved after iteration {self.position.iteration}. The same command resumes."
-                )
+                saved = f"saved after iteration {self.position.iteration}"
+                say(f"{why}, and {saved}. The same command resumes.")
 
     def _between(self, metrics: Metrics) -> bool:
         """Validate, call back, log and save. Return whether to stop."""
@@ -213,7 +220,7 @@ class Session:
             return
         started = time.monotonic()
         state = {
-            "card": self._card(),
+            "card": self._card() | {"frozen": self._frozen},
             "identity": self.identity,
             "position": asdict(self.position),
             "record": self.record,

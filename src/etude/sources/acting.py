@@ -23,7 +23,7 @@ class Acting:
 
     def __init__(self, policy: ControlPolicy, runtime: Runtime) -> None:
         self.policy, self.runtime = policy, runtime
-        self.compiled = runtime.compile
+        self.fell_back = False
         self._on_host = runtime.device.type == "cpu"
         self._graph: Graph | None = None
         self.names: list[str] = []
@@ -37,14 +37,14 @@ class Acting:
 
     def refresh(self, keys: Tensor, obs: Sequence[Tensor]) -> None:
         try:
-            if self.compiled and self._graph is None:
+            if self.runtime.compile and not self.fell_back and self._graph is None:
                 examples = [x.to(self.runtime.device) for x in (keys, *obs)]
                 self._graph = Graph(self._act, self.policy, {}, examples)
             elif self._graph is not None:
                 self._graph.bind({})
         except NotCompilable as reason:
             say(f"Acting runs uncompiled, because {reason}.")
-            self.compiled, self._graph = False, None
+            self.fell_back, self._graph = True, None
 
     def __call__(self, keys: Tensor | None, *obs: Tensor) -> tuple[np.ndarray, Sequence[Tensor]]:
         """Return the environment's actions, and the policy's outputs in the order of `names`."""

@@ -147,13 +147,14 @@ class RolloutSource(Source):
             "steps": self.steps,
             "time": self._time,
             "reports_success": self._reports_success,
+            "fell_back": self.acting.fell_back,
             "obs": as_tensors(self._obs),
             "episodes": self.episodes.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self._time = state["steps"], state["time"]
-        self._reports_success = state["reports_success"]
+        self._reports_success, self.acting.fell_back = state["reports_success"], state["fell_back"]
         episodes, stored = self.episodes, [leaf.numpy() for leaf in state["obs"]]
         if [leaf.shape for leaf in stored] == [leaf.shape for leaf in leaves(self._obs)]:
             episodes.load_state_dict(state["episodes"])

@@ -66,17 +66,18 @@ def _outside(layout: Any, obs: Any) -> str | None:
     return None
 
 
-def _first_observations(factory: EnvFactory) -> list[np.ndarray]:
+def _first_observations(factory: EnvFactory) -> list[list[np.ndarray]]:
+    """Reset the same environments twice, with the same seeds."""
     with contextlib.closing(factory.vector(4, _SEEDS)) as envs:
-        return [np.array(leaf) for leaf in leaves(envs.reset()[0])]
+        seen = [[np.array(leaf) for leaf in leaves(envs.reset()[0])] for _ in range(2)]
+        envs.step(envs.action_space.sample())  # a step() of the wrong form is bad input
+    return seen
 
 
 def check_environment(factory: EnvFactory) -> Iterator[Finding]:
-    first, again = _first_observations(factory), _first_observations(factory)
-    repeats = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, again, strict=True))
-    with contextlib.closing(factory.vector(1, _SEEDS)) as envs:  # a bad step() is bad input
-        envs.reset()
-        envs.step(envs.action_space.sample())
+    first, *others = _first_observations(factory) + _first_observations(factory)
+    pairs = (pair for other in others for pair in zip(first, other, strict=True))
+    repeats = all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
     yield verdict(
         "seeding",
         None
@@ -110,7 +111,8 @@ def check_environment(factory: EnvFactory) -> Iterator[Finding]:
     elif len(set(rewards)) == 1 and len(set(returns)) <= 1:  # in CartPole, the lengths differ
         problem = (
             f"The reward was a constant {rewards[0]:g} for {len(rewards)} random steps, and no "
-            "episode scored differently, so no action looks better. Shape it, or start nearer the goal."
+            "episode scored differently, so no action looks better. Shape it, or start nearer "
+            "the goal."
         )
     yield verdict("rewards", problem, f"From {min(rewards):.4g} to {max(rewards):.4g} for a step.")
     if not returns:

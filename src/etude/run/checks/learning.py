@@ -22,8 +22,9 @@ def check_ratio(backend: SingleBackend, batch: Batch) -> Finding:
         "ratio",
         None
         if abs(worst - 1) <= tolerance
-        else f"The probability ratio reaches {worst:.4g} before any update, and must be 1. act() and "
-        "evaluate() score an action differently: look for clipping, dropout or noise in one of them.",
+        else f"The probability ratio reaches {worst:.4g} before any update, and must be 1. "
+        "act() and evaluate() score an action differently: look for clipping, dropout or noise in "
+        "one of them.",
         f"The probability ratio starts at 1, within {abs(worst - 1):.1g}.",
     )
 

@@ -20,9 +20,16 @@ _GROUPS, _ROLLOUT_STEPS = 8, 128
 
 
 def check(
-    recipe: str | Path, overrides: Mapping[str, Any] | None = None, **given: Any
+    recipe: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    env: Any = None,
+    policy: Any = None,
+    algorithm: Any = None,
+    reward: Any = None,
 ) -> list[Finding]:
-    """Find out why a recipe would not learn. It takes the arguments of `etude.train`."""
+    """Find out why a recipe would not learn. The arguments are as in `etude.train`."""
+    given = {"env": env, "policy": policy, "algorithm": algorithm, "reward": reward}
     return list(findings(recipe, overrides, given))
 
 

@@ -14,7 +14,6 @@ from etude.core import seeds, store
 from etude.core.console import say
 from etude.core.errors import DamagedError, InputError
 from etude.core.interfaces import RolloutConfig
-from etude.core.rng import seed_globals
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.core.spaces import is_image, space_from_json, space_to_json
@@ -56,7 +55,6 @@ class ControlTask(Task):
     def build_policy(self, stored: Stored | None = None) -> ControlPolicy:
         config = self.recipe.policy
         spaces = self._spaces(stored)
-        seed_globals(seeds.key(self.recipe.seed, "weights"))
         policy = ControlPolicy(self._network(*spaces), *spaces, normalize=config.normalize_obs)
         freeze(policy.network, config.freeze)
         lacks_frozen = bool(stored and stored.trained_weights and config.freeze)
@@ -84,7 +82,7 @@ class ControlTask(Task):
 
     def _network(self, *spaces: Any) -> Any:
         part, name = self.policy_part, self.recipe.policy.name
-        if not isinstance(part, nn.Module):
+        if not isinstance(part, nn.Module) and (hasattr(part, "act") or not inspect.isclass(part)):
             try:
                 signature = inspect.signature(part)
                 extra = {"config": self.recipe.policy} if "config" in signature.parameters else {}

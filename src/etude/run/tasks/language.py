@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from etude.core import registry, seeds, store
 from etude.core.config import Config
@@ -30,6 +31,7 @@ from etude.run.tasks.base import Task, freeze
 from etude.sources.prompts import Answerer, Posed, PromptSource
 
 _SHOWN = 10
+_OWN_WEIGHTS = "policy.safetensors"  # what a subclass adds beside the model
 
 
 class ModelConfig(Config):
@@ -59,7 +61,8 @@ class LanguageTask(Task):
         self.problems = prompts.load_problems(data)
         function = self.given.get("reward") or registry.find("reward", reward.name, "reward.name")
         self.scorer = Scorer(reward, function)
-        require_usable(function, [(problem.where, problem.row) for problem in self.problems])
+        rows = [(problem.where, problem.row) for problem in self.problems]
+        require_usable(function, rows, generated=data.path is None)
         self._splits = prompts.split_problems(self.problems, data.held_out)
         self._posed: dict[Split, list[Posed]] = {}
         return {"data.path": data.path and str(Path(data.path).expanduser().resolve())}
@@ -84,6 +87,10 @@ class LanguageTask(Task):
     def save_policy(self, policy: Any, folder: Path) -> None:
         policy.model.save_pretrained(folder)
         policy.tokenizer.save_pretrained(folder)
+        if own := {k: v for k, v in store.weights(policy).items() if not k.startswith("model.")}:
+            save_file(
+                {name: x.cpu().contiguous() for name, x in own.items()}, folder / _OWN_WEIGHTS
+            )
 
     def connect(self, policy: Any, runtime: Runtime) -> None:
         super().connect(policy, runtime)
@@ -100,9 +107,12 @@ class LanguageTask(Task):
         return tokens
 
     def _respond(self, prompt: Any, deterministic: bool) -> str:
-        row = prompt if isinstance(prompt, dict) else {"prompt": prompt}
-        prompt = prompts.read_prompt(row.get(self.recipe.data.prompt_key, row.get("prompt")))
-        tokens = self.encode(prompts.fill_template(self.recipe.data.template, prompt, row))
+        data, row = self.recipe.data, prompt if isinstance(prompt, dict) else {"prompt": prompt}
+        text = prompts.prompt_of(row, data.prompt_key)
+        # Bare text can't fill a template that names other columns, so it is taken as finished.
+        if isinstance(prompt, dict) or prompts.template_fields(data.template) <= {"prompt"}:
+            text = prompts.fill_template(data.template, text, row)
+        tokens = self.encode(text)
         if len(tokens) > self._room():
             raise InputError(
                 f"The prompt has {len(tokens)} tokens, and {self._room()} fit. Shorten it."
@@ -150,8 +160,8 @@ class LanguageTask(Task):
                 "Lower it" if split == "train" else "Raise it, or set eval.episodes=0 eval.every=0"
             )
             raise InputError(
-                f"Of {len(self.problems)} rows, data.held_out={self.recipe.data.held_out} leaves no "
-                f"{split} prompts. {fix}, or add prompts."
+                f"Of {len(self.problems)} rows, data.held_out={self.recipe.data.held_out} leaves "
+                f"no {split} prompts. {fix}, or add prompts."
             )
         return self._posed[split]
 
@@ -179,9 +189,7 @@ class LanguageTask(Task):
     def _evaluate(self, split: Split, episodes: int, key: int) -> Scores:
         posed = self.posed(split)
         if episodes > len(posed) and split == "test":
-            say(
-                f"{episodes} episodes repeat the {len(posed)} prompts that data.held_out keeps back."
-            )
+            say(f"{episodes} episodes repeat the {len(posed)} prompts of data.held_out.")
         which = [episode % len(posed) for episode in range(episodes)]
         attempts = self.answerer(
             [posed[index] for index in which],
@@ -221,13 +229,14 @@ class LanguageTask(Task):
 
 
 def _open_model(source: Stored | str) -> tuple[Any, Any, list[dict[str, torch.Tensor]]]:
-    """Return a model, its tokenizer, and the checkpointed weights to lay over it in turn."""
+    """Return a model, its tokenizer, and the stored weights to lay over it in turn."""
     if isinstance(source, str):
         return *load_pretrained(source), []
     if "data" not in source.card["recipe"]:
         raise InputError(f"{source.folder} holds a control policy. Give a language model.")
     if source.trained_weights is None:
-        return *load_pretrained(str(source.folder)), []
+        own = [load_file(path) for path in source.folder.glob(_OWN_WEIGHTS)]
+        return *load_pretrained(str(source.folder)), own
     base = source.card["recipe"]["policy"]["model"]
     model, tokenizer, weights = _open_model(open_stored(base) or base)
     return model, tokenizer, [*weights, source.trained_weights]
