@@ -21,7 +21,11 @@ MARKS = {
     "ppo-hopper": ("reward", 2400, statistics.mean),
     "ppo-halfcheetah": ("reward", 3000, statistics.mean),
 }
-PLAIN = {"ppo-cartpole": "CartPole-v1", "ppo-hopper": "Hopper-v5", "ppo-halfcheetah": "HalfCheetah-v5"}
+PLAIN = {
+    "ppo-cartpole": "CartPole-v1",
+    "ppo-hopper": "Hopper-v5",
+    "ppo-halfcheetah": "HalfCheetah-v5",
+}
 
 
 def plain_loop(run: object, env_id: str, episodes: int) -> Scores:
@@ -49,12 +53,15 @@ def main() -> None:
                 settings = {"seed": seed, "out": out, "log.progress": False, "eval.video": False}
                 summary = etude.train(recipe, settings).summary
                 print(f"{recipe} seed {seed}, {time.monotonic() - started:.0f} s")
-                print(f"  before: {describe(summary['eval_before'])}\n  after:  {describe(summary['eval'])}")
+                print(f"  before: {describe(summary['eval_before'])}")
+                print(f"  after:  {describe(summary['eval'])}")
                 if recipe in PLAIN:
                     print(f"  plain:  {describe(plain_loop(out, PLAIN[recipe], 20).summary())}")
                 sys.stdout.flush()
             results.append(summary["eval"][score])
-        print(f"{recipe}: {combine.__name__} {score} {combine(results):.4g}, mark {mark}", flush=True)
+        print(
+            f"{recipe}: {combine.__name__} {score} {combine(results):.4g}, mark {mark}", flush=True
+        )
         if combine(results) < mark:
             missed.append(recipe)
     sys.exit(f"Under the mark: {', '.join(missed)}" if missed else 0)

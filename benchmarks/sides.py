@@ -133,7 +133,9 @@ def run_trl(workload: Any, threads: int, iterations: int, folder: Path, tick: Ti
 
     def reward(completions: list, answer: list, completion_ids: list, **_: Any) -> list[float]:
         lengths.append(sum(map(len, completion_ids)) / len(completion_ids))
-        return [workloads.is_right(c[0]["content"], a) for c, a in zip(completions, answer, strict=True)]
+        return [
+            workloads.is_right(c[0]["content"], a) for c, a in zip(completions, answer, strict=True)
+        ]
 
     class Timer(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:

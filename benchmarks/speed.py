@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,9 @@ VARIANTS = {
 def launch(python: str, *arguments: object, cache: str | None = None) -> dict[str, Any]:
     """Run `sides.py`, and return its result with `started` added."""
     command = [python, str(Path(__file__).with_name("sides.py")), *map(str, arguments)]
-    variables = {"HF_HUB_DISABLE_TELEMETRY": "1"} | ({"TORCHINDUCTOR_CACHE_DIR": cache} if cache else {})
+    variables = {"HF_HUB_DISABLE_TELEMETRY": "1"} | (
+        {"TORCHINDUCTOR_CACHE_DIR": cache} if cache else {}
+    )
     started = time.time()
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     if done.returncode:
@@ -41,12 +44,14 @@ def launch(python: str, *arguments: object, cache: str | None = None) -> dict[st
     return json.loads(done.stdout.splitlines()[-1]) | {"started": started}
 
 
-def measure(python: str, side: str, name: str, threads: int, *keys: str, cache: str) -> dict[str, Any]:
+def measure(
+    python: str, side: str, name: str, threads: int, *keys: str, cache: str
+) -> dict[str, Any]:
     workload = WORKLOADS[name]
     window = workload.window
     run = launch(python, side, name, threads, 4 * window, *keys, cache=cache)
     marks = run["ends"][window - 1 :: window]
-    seconds = [(b - a) / window for a, b in zip(marks, marks[1:], strict=False)]  # noqa: RUF007
+    seconds = [(b - a) / window for a, b in pairwise(marks)]
     is_control = isinstance(workload, Control)
     steps = workload.rollout_steps * NUM_ENVS if is_control else PROMPTS * GROUP_SIZE
     return {
@@ -65,14 +70,19 @@ def compare(name: str, peers_python: str, thread_counts: list[int]) -> None:
         print(f"\n{name}\n")
         if isinstance(WORKLOADS[name], Control):
             cold = launch(sys.executable, "etude", name, thread_counts[0], 1, cache=cache)
-            print(f"With nothing compiled yet, Etude's first iteration ends after {cold['ends'][0] - cold['started']:.1f} s.\n")
-        for side, *keys in [["etude"], *(["etude", k] for k in VARIANTS.get(name, ())), *zip(PEERS[name])]:
+            waited = cold["ends"][0] - cold["started"]
+            print(f"With a cold cache, Etude's first iteration ends after {waited:.1f} s.\n")
+        for side, *keys in [
+            ["etude"],
+            *(["etude", k] for k in VARIANTS.get(name, ())),
+            *zip(PEERS[name]),
+        ]:
             python = sys.executable if side == "etude" else peers_python
             counts = [rows["etude"]["threads"]] if keys else thread_counts
             tries = [measure(python, side, name, count, *keys, cache=cache) for count in counts]
             best = max(tries, key=lambda result: result["speed"])
             rows[" ".join([side, *keys])] = best | {"start": min(t["start"] for t in tries)}
-    print("| Side | Threads | Steps/s | Etude is | Seconds an iteration | First ends (s) | Peak GB | New tokens |")
+    print("| Side | Threads | Steps/s | Etude is | Iteration (s) | Start (s) | Peak GB | Tokens |")
     print("|---|---|---|---|---|---|---|---|")
     for label, row in rows.items():
         cells = (

@@ -55,7 +55,10 @@ def problems(workload: Language) -> list[dict]:
             prompt = [{"role": "user", "content": text}]
         else:
             question = f"Explain how to add {a} and {b}."
-            prompt = [{"role": "system", "content": "Be clear."}, {"role": "user", "content": question}]
+            prompt = [
+                {"role": "system", "content": "Be clear."},
+                {"role": "user", "content": question},
+            ]
         rows.append({"prompt": prompt, "answer": str(a + b)})
     return rows
 

@@ -102,7 +102,8 @@ class SingleBackend(Backend):
         for rows in self._minibatches(prepared):
             for step in self.steps.values():
                 if self._minibatches_seen % step.update.period == 0:
-                    step(prepared, rows, lr)
+                    if not step(prepared, rows, lr):  # before NaN weights trip the user's code
+                        self._record(step, prefix="")
                     for model in averaged:
                         if model.follows in step.update.trains:
                             _move_toward(model.module, self.models[model.follows], model.rate)

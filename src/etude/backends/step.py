@@ -54,7 +54,9 @@ class Step:
         trained = nn.ModuleDict({name: self.models[name] for name in self.update.trains})
         return {name: p for name, p in trained.named_parameters() if p.requires_grad}
 
-    def __call__(self, batch: Batch, rows: Tensor, lr: float) -> None:
+    def __call__(self, batch: Batch, rows: Tensor, lr: float) -> bool:
+        """Take the step. Return false if its gradient is known not to be finite."""
+        sound = True
         lr *= self.update.lr_scale
         if self.update.train_mode:
             self.models.train()
@@ -62,9 +64,12 @@ class Step:
             self._results.append(graph(rows, self.optimiser.next_rates(lr))[0])
         else:
             terms = self.backward(select(batch, rows))
-            self._results.append(self._stack(terms | {"grad_norm": self.optimiser.step(lr)}))
+            norm = self.optimiser.step(lr)
+            self._results.append(self._stack(terms | {"grad_norm": norm}))
+            sound = bool(norm.isfinite())
         if self.update.train_mode:
             self.models.eval()
+        return sound
 
     def finish_batch(self) -> dict[str, Tensor]:
         """Return each metric's value at each of the batch's steps."""

@@ -269,4 +269,4 @@ def _compile(traced: torch.fx.GraphModule, examples: list[Any]) -> Callable[...,
             # A process that was killed while compiling can leave half a library in the cache.
             with fresh_cache():
                 compiled = _inductor.compile(traced, examples, options)
-    return compiled  # type: ignore[no-any-return]
+    return compiled

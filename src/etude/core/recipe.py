@@ -74,9 +74,10 @@ class Draft:
             *sections, name = key.split(".")
             node = nested
             for section in sections:
-                if not isinstance(node.get(section), dict):
+                if node.get(section) is None:
                     node[section] = {}
-                node = node[section]
+                # A value in place of a section stays, for validation to refuse.
+                node = node[section] if isinstance(node[section], dict) else {}
             if isinstance(value, _Typed):
                 value = _read_typed(value, as_text=key in text_keys)
             value = tree_map(_plain, value)

@@ -131,7 +131,7 @@ class PoolEnvs(Envs):
         now = np.zeros_like(self.action_space.sample())
         for time in range(lengths.max()):
             rows = np.flatnonzero(lengths > time)
-            now[rows] = [actions[row][time] for row in rows]
+            now[rows] = [actions[row][time] for row in rows.tolist()]
             _put(obs, rows, tree_map(lambda x, rows=rows: x[rows], self._step(rows, now)[0]))
         return obs
 

@@ -123,7 +123,10 @@ class Stepper:
 
 
 def _one_by_one(actions: np.ndarray) -> Any:
-    return actions.tolist() if actions.ndim == 1 and actions.dtype.kind == "i" else actions
+    if actions.ndim > 1:
+        return actions
+    # Discrete actions are plain ints, and those of a Box without dimensions are still arrays.
+    return actions.tolist() if actions.dtype.kind in "iu" else [np.array(x) for x in actions]
 
 
 def _write(arrays: list[tuple[Any, np.ndarray]], row: int, obs: Any) -> None:

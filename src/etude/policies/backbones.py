@@ -26,7 +26,7 @@ def mlp(widths: Sequence[int], activation: str, last_gain: float) -> nn.Sequenti
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths[:-1]):
         layers += [_initialised(nn.Linear(inputs, outputs)), ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers, _initialised(nn.Linear(*widths[-2:]), last_gain))
+    return nn.Sequential(*layers, _initialised(nn.Linear(widths[-2], widths[-1]), last_gain))
 
 
 class ConvNet(nn.Module):

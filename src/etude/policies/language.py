@@ -129,8 +129,9 @@ class LanguagePolicy(Policy):
 
     def blocks(self) -> list[nn.Module]:
         kinds = self.model._no_split_modules or ()
-        return [
-            module
-            for name, module in self.model.named_modules()
-            if type(module).__name__ in kinds or re.search(r"\.(layers|h)\.\d+$", name)
-        ]
+        found: dict[str, nn.Module] = {}
+        for name, module in self.model.named_modules():
+            is_block = type(module).__name__ in kinds or re.search(r"\.(layers|h)\.\d+$", name)
+            if is_block and not any(name.startswith(f"{outer}.") for outer in found):
+                found[name] = module
+        return list(found.values())

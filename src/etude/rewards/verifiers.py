@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import threading
 from decimal import Decimal
 from typing import Any
@@ -56,8 +57,9 @@ def math(completion: str, row: dict[str, Any], extracted: str | None) -> Verdict
         warn(f"The answer {row['answer']!r} to {row['prompt']!r:.80} is not maths, so it scores 0.")
     if extracted is None or not references:
         return _verdict(False)
-    whole = extracted == completion.strip()
-    found = _parse(extracted) if whole else parse_reference(extracted) or _parse(extracted)
+    # A bare expression is read as a reference is. In prose, math-verify looks for the answer.
+    bare = not re.search(r"(?<![\\A-Za-z])[A-Za-z]{3}|\n", extracted)
+    found = (bare and parse_reference(extracted)) or _parse(extracted)
     verify = functools.partial(require("math_verify", "math").verify, timeout_seconds=_time_limit())
     return _verdict(bool(found) and any(verify(reference, found) for reference in references))
 

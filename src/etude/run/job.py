@@ -67,16 +67,16 @@ class Job:
             draft.values.setdefault(key, default)
         loose = draft.resolve(text_keys(task_class.Recipe))
 
-        def part(section: str, kind: str) -> Any:
+        def named(section: str, kind: str) -> Any:
             key = NAMED_BY[section]
             name = loose[section].get("name") if isinstance(loose[section], dict) else None
             name = name if isinstance(name, str) else task_class.defaults[key]
             return given[section] if section in given else registry.find(kind, name, key)
 
-        policy_part = part("policy", "model")
+        policy_part = named("policy", "model")
         sections = {"policy": _config_class(policy_part, task_class.PolicyConfig, "policy")}
         if learns:
-            self.algorithm_class = part("algorithm", "algorithm")
+            self.algorithm_class = named("algorithm", "algorithm")
             if not (
                 isinstance(self.algorithm_class, type)
                 and issubclass(self.algorithm_class, Algorithm)

@@ -25,7 +25,7 @@ class ProgressDisplay:
         if sys.stderr.isatty():
             columns = (BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"))
             self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
-            self._task = self._bar.add_task("starting", total=1, completed=budget.spent(position))
+            self._task = self._bar.add_task("starting", total=1)
             self._bar.start()
 
     def _now(self) -> tuple[float, int, float]:

@@ -127,7 +127,7 @@ class RolloutSource(Source):
                 for name in info.keys() & {"success", "idle"}:
                     steps[name][t] = info[name]
                 self._reports_success |= "success" in info
-        for t in np.flatnonzero(~np.isfinite(rewards).all(1)):
+        for t in np.flatnonzero(~np.isfinite(rewards).all(1)).tolist():
             require_finite(self._where(t), reward=rewards[t])
         return steps, obs, outputs, finals
 

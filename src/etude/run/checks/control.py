@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ _STEPS, _SECONDS = 3000, 3
 _SEEDS = EpisodeSeeds(0, "train")
 
 
-def _random_steps(factory: EnvFactory) -> Iterator[tuple[list[Any], np.ndarray, np.ndarray]]:
+def _random_steps(factory: EnvFactory) -> Generator[tuple[list[Any], Any, Any], None, None]:
     """Yield each step's observations, and each environment's reward and whether it ended."""
     if factory.engine == "gymnasium" and not factory.is_vector:
         # Directly, because a vector casts each observation into its space's type.

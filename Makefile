@@ -1,0 +1,49 @@
+# Every target sets up what it needs in .venv. Run `make PYTHON=python3.12 ...` to pick a Python.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo demo-llm test test-extras lint benchmark learning
+install: .venv/has-dev
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit("Etude needs Python 3.11 or later." if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/has-sim: EXTRAS = sim,render
+.venv/has-llm: EXTRAS = llm,math,tasks
+.venv/has-dev: EXTRAS = dev
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing etude[$(EXTRAS)] into .venv. The first time takes a few minutes."
+	$(PIP) --editable '.[$(EXTRAS)]'
+	@touch $@
+
+demo: .venv/has-sim
+	$(BIN)/etude train ppo-window
+
+demo-llm: .venv/has-llm
+	$(BIN)/etude train grpo-arithmetic
+
+test: .venv/has-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not extras'
+
+test-extras: .venv/has-dev
+	$(BIN)/pytest -q -m extras
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv-peers/ready: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+benchmark: .venv/has-dev .venv-peers/ready
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/memory.py
+
+learning: .venv/has-dev
+	$(BIN)/python benchmarks/learning.py

@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("etude", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("etude")
+torch.set_num_threads(1)  # tests run side by side
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # commands can name support.envs:Class
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from support.language import save_tiny_model
+
+    return str(save_tiny_model(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def grpo(tiny_model):
+    """Settings of a GRPO run that takes a moment."""
+    from support.language import write_sums
+
+    return {
+        "policy.model": tiny_model,
+        "data.path": str(write_sums("sums.jsonl")),
+        "reward.name": "support.language:count_sevens",
+        "rollout.max_new_tokens": 6,
+        "algorithm.prompts": 3,
+        "algorithm.group_size": 4,
+        "algorithm.lr": 1e-3,
+        "train.iterations": 4,
+        "out": "run",
+    }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr}"
+    return report

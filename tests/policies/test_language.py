@@ -1,0 +1,92 @@
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.language import ARCHITECTURES, naive_logprobs, tiny_model, tiny_policy
+from torch.nn.utils.rnn import pad_sequence
+
+from etude.core.batch import Shared
+from etude.policies import language
+from etude.policies.linear import FastLinear, packed_weights, use_fast_linear
+from etude.policies.logits import score_tokens
+from etude.policies.packing import Tree
+
+
+def assert_same_as_naive(policy, plain, prompts, completions):
+    def table(rows):
+        return pad_sequence([*map(torch.tensor, rows)], True), torch.tensor([*map(len, rows)])
+
+    (tokens, length), (prompt_tokens, prompt_length) = table(completions), table(prompts)
+    shared = Shared(tokens=prompt_tokens, length=prompt_length)
+    obs = {"prompts": shared, "prompt": torch.arange(len(prompts)), "length": length}
+    found = policy.evaluate(obs, tokens)["logprob"]
+    pairs = zip(prompts, completions, strict=True)
+    expected = pad_sequence(
+        [naive_logprobs(plain, *pair, policy.temperature) for pair in pairs], True
+    )
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
+    weights = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))
+    gradients = [
+        torch.autograd.grad((logprobs * weights).sum(), list(model.parameters()))
+        for logprobs, model in ((found, policy), (expected, plain))
+    ]
+    torch.testing.assert_close(*gradients, atol=3e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_any_architecture_gives_the_naive_gradient(architecture):
+    prompts = [[5, 6, 7, 8, 9]] * 3 + [[5, 6, 2]] * 2
+    completions = [[3, 4, 0], [3, 4, 0], [0], [9, 8, 7, 6], [3, 4]]
+    policy = tiny_policy(architecture, temperature=0.7)
+    assert_same_as_naive(policy, tiny_model(architecture).eval(), prompts, completions)
+    special = {"mistral": 6, "gemma2": 0, "granite": 0, "bloom": 0, "mamba": 0}
+    assert policy.shared_up_to == special.get(architecture, math.inf)
+    assert len(policy.blocks()) == 2
+
+
+POLICY, PLAIN = tiny_policy(), tiny_model().eval()
+few_tokens = st.lists(st.sampled_from([0, 3, 4]), min_size=1, max_size=5)
+
+
+@given(st.lists(st.tuples(few_tokens, few_tokens), min_size=1, max_size=6))
+def test_any_pattern_of_shared_tokens_gives_the_naive_gradient(pairs):
+    assert_same_as_naive(POLICY, PLAIN, *zip(*pairs, strict=True))
+
+
+def test_logits_in_chunks_give_the_naive_gradient(monkeypatch):
+    monkeypatch.setattr(language, "_LOGITS_AT_ONCE", 3 * 43)
+    assert_same_as_naive(POLICY, PLAIN, [[5, 6]] * 2, [[1, 2, 3, 4, 5, 6], [7, 8]])
+
+
+def test_a_shared_token_is_computed_once():
+    tree = Tree(
+        [[1, 2, 3], [1, 2, 3], [1, 2, 3], [1, 4]], [[7], [7], [8, 9], []], torch.device("cpu")
+    )
+    assert tree.tokens.tolist() == [1, 2, 3, 4, 7, 8, 9]
+    assert tree.positions.tolist() == [0, 1, 2, 1, 3, 3, 4]
+
+
+def test_the_gradients_of_log_probability_and_entropy_are_autograds():
+    logits, tokens = torch.randn(5, 2**17).mul(3).requires_grad_(), torch.arange(5)
+    reference = torch.distributions.Categorical(logits=logits / 0.5)
+    results = score_tokens(logits, tokens, 0.5), (reference.log_prob(tokens), reference.entropy())
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+    grads = [torch.autograd.grad((2 * a + 3 * b).sum(), logits) for a, b in results]
+    torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
+
+
+def test_the_fast_linear_layer_is_a_linear_layer():
+    plain = torch.nn.Linear(256, 300)
+    fast, x = copy.deepcopy(plain), torch.randn(2, 7, 256, requires_grad=True)
+    use_fast_linear(fast)
+    assert isinstance(fast, FastLinear) == torch.backends.mkl.is_available()
+    grads = [torch.autograd.grad(m(x).square().sum(), [x, *m.parameters()]) for m in (fast, plain)]
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        with packed_weights(fast, rows=4):
+            torch.testing.assert_close(fast(x), plain(x))
+        fast.weight.zero_()
+        torch.testing.assert_close(fast(x)[0, 0], fast.bias)  # no stale copy stays

@@ -1,0 +1,1 @@
+"""Environments, models and helpers that tests share."""

@@ -1,0 +1,83 @@
+"""Runs the examples in the docs, and holds the docs to the code."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.runs import metrics
+
+import etude
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK = re.compile(
+    r"^```(python|console|yaml|json)(?: title=\"(.+?)\")?\n(.*?)^```", re.MULTILINE | re.DOTALL
+)
+
+
+def run_page(name, model=MODEL):
+    """Save the blocks that have a title, and run the others in order. Return what they printed."""
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    output = ""
+    for language, title, text in BLOCK.findall((ROOT / name).read_text()):
+        text = text.replace(MODEL, model)
+        if title:
+            Path(title).write_text(text)
+            continue
+        assert language in ("python", "console")
+        command = (
+            [sys.executable, "-c", text]
+            if language == "python"
+            else ["bash", "-ec", re.sub(r"(?m)^\$ ", "", text)]
+        )
+        done = subprocess.run(command, capture_output=True, text=True, env=variables)
+        assert done.returncode == 0, f"{text}\n{done.stdout}\n{done.stderr}"
+        output += done.stdout + done.stderr
+    return output
+
+
+def test_the_readme():
+    assert "Trained" in run_page("README.md")
+
+
+def test_own_environment():
+    assert "No problem found" in run_page("docs/own-environment.md")
+    assert etude.evaluate("runs/slider", env=_slider)["success"] > 0.9
+
+
+def _slider(speed):
+    scope = {}
+    exec(Path("slider.py").read_text(), scope)
+    return scope["Slider"](speed)
+
+
+def test_own_reward(tiny_model):
+    run_page("docs/own-reward.md", tiny_model)
+    assert {"reward/right", "reward/brief"} <= metrics("runs/capitals")[0].keys()
+
+
+def test_own_algorithm_is_short_has_a_setting_and_learns_compiled():
+    output = run_page("docs/own-algorithm.md")
+    assert len(Path("awr.py").read_text().splitlines()) <= 40
+    assert ", compiled." in output and "uncompiled" not in output
+    assert "temperature: 0.5" in Path("runs/awr/config.yaml").read_text()
+    assert etude.evaluate("runs/awr")["reward"] > 300
+
+
+def test_the_api_page_runs_and_lists_every_public_name():
+    run_page("docs/api.md")
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in etude.__all__ if f"etude.{name}" not in text] == []
+    assert all(getattr(etude, name) for name in etude.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_files_exist(page):
+    text = page.read_text()
+    paths = [page.parent / link for link in re.findall(r"\]\((?!http|#)([^)#]+)", text)]
+    paths += [ROOT / path for path in re.findall(r"`((?:tests|benchmarks|src)/[\w/.]+)", text)]
+    assert [path for path in paths if not path.exists()] == []
