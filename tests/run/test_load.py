@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -151,3 +152,10 @@ def test_a_language_policys_own_parameters_are_seeded_and_saved(grpo):
         etude.train("grpo", grpo | {"out": out}, policy=WithHead, callbacks=keep)
     assert torch.equal(live[3], live[7]) and not torch.equal(live[0], live[3])
     assert torch.equal(etude.load("run", policy=WithHead).head, live[3])
+
+
+def test_an_environment_object_is_not_rebuilt_from_its_class_alone():
+    train(env=gym.make("CartPole-v1", max_episode_steps=5))
+    with pytest.raises(etude.InputError, match="Pass it as env="):
+        etude.evaluate("run", trust=True)
+    assert etude.evaluate("run", env=gym.make("CartPole-v1", max_episode_steps=5))["reward"] == 5

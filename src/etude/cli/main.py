@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 
 RecipeName = Annotated[str, typer.Argument(help="A shipped name or a YAML file.")]
-Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Keys to change.")]
 
 
 def _overrides(settings: list[str] | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import sys
+import types
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -100,9 +101,14 @@ def import_object(reference: str, key: str) -> Any:
 
 
 def name_of(part: Any) -> str:
-    """Return `module:name` for a class or function, or for the class of any other object."""
-    named = part if hasattr(part, "__qualname__") else type(getattr(part, "unwrapped", part))
-    return f"{named.__module__}:{named.__qualname__}"
+    """Return `module:name` for a class or function.
+
+    Any other object gets a name that can't be imported, as its class alone would not rebuild it.
+    """
+    if isinstance(part, type | types.FunctionType):
+        return f"{part.__module__}:{part.__qualname__}"
+    cls = type(getattr(part, "unwrapped", part))
+    return f"{cls.__module__}:<{cls.__qualname__} object>"
 
 
 @functools.cache
