@@ -18,6 +18,6 @@ algorithm:
 backend:
   micro_batch_size: 64
 train:
-  iterations: 80
+  iterations: 60
 eval:
   every: 20

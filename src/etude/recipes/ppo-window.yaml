@@ -13,7 +13,7 @@ algorithm:
   gamma: 0.97
   gae_lambda: 0.9
 train:
-  steps: 300_000
+  steps: 220_000
 eval:
   episodes: 100
   every: 25
