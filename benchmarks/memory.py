@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from speed import launch
+from speed import Side
 
-SHORT = {"ppo-cartpole": 300, "ppo-hopper": 30, "grpo-short": 5}
+SHORT = {"ppo-cartpole": 100, "ppo-hopper": 20, "grpo-short": 2}
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(SHORT))
     for name in parser.parse_args().workloads:
         short, threads = SHORT[name], 2 if name.startswith("grpo") else 1
-        peaks = launch(sys.executable, "etude", name, threads, 10 * short)["peak_bytes"]
+        peaks = Side(sys.executable, "etude", name, threads, 10 * short).result()["peak_bytes"]
         early, late = peaks[short - 1] / 1e6, peaks[-1] / 1e6
         print(
             f"{name}: {early:,.0f} MB after {short} iterations, {late:,.0f} MB after {10 * short} "

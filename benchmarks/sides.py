@@ -1,9 +1,12 @@
 """Trains one library on one workload, and prints when each iteration ended.
 
 Usage: python sides.py SIDE WORKLOAD THREADS ITERATIONS [ETUDE_KEY=VALUE ...]
+
+With ITERATIONS_PER_TURN set, it waits for a line of input after each such stretch.
 """
 
 import json
+import os
 import resource
 import sys
 import tempfile
@@ -163,13 +166,18 @@ def run_trl(workload: Any, threads: int, iterations: int, folder: Path, tick: Ti
 
 def main() -> None:
     side, name, threads, iterations = sys.argv[1:5]
-    result: dict[str, Any] = {"ends": [], "tokens": [], "peak_bytes": []}
+    result: dict[str, Any] = {"ends": [], "resumes": [], "tokens": [], "peak_bytes": []}
+    turn = int(os.environ.get("ITERATIONS_PER_TURN", 0))
 
     def tick(tokens: float | None = None) -> None:
         result["ends"].append(time.time())
         result["tokens"].append(tokens)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         result["peak_bytes"].append(peak * (1 if sys.platform == "darwin" else 1024))
+        if turn and len(result["ends"]) % turn == 0:
+            print("\nwaiting", flush=True)
+            sys.stdin.readline()
+        result["resumes"].append(time.time())
 
     import torch
 

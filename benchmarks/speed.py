@@ -1,7 +1,8 @@
-"""Times Etude beside its peers, one process at a time, and prints a table for each workload.
+"""Times Etude beside its peers, and prints a table for each workload.
 
 After a warm-up, each side runs three timed stretches, and the median counts. It does so on one
-thread and on all cores, and keeps the better.
+thread and on all cores, and keeps the better. Only one process runs at a time. For PPO they take
+turns, so that a machine whose speed drifts treats all alike.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,57 +31,91 @@ VARIANTS = {
 }
 
 
-def launch(python: str, *arguments: object, cache: str | None = None) -> dict[str, Any]:
-    """Run `sides.py`, and return its result with `started` added."""
-    command = [python, str(Path(__file__).with_name("sides.py")), *map(str, arguments)]
-    variables = {"HF_HUB_DISABLE_TELEMETRY": "1"} | (
-        {"TORCHINDUCTOR_CACHE_DIR": cache} if cache else {}
+class Side:
+    """A process that runs `sides.py`, in turns of `turn` iterations if that is not 0."""
+
+    def __init__(self, python: str, *arguments: object, turn: int = 0, cache: str = "") -> None:
+        variables = {"HF_HUB_DISABLE_TELEMETRY": "1", "ITERATIONS_PER_TURN": str(turn)}
+        variables |= {"TORCHINDUCTOR_CACHE_DIR": cache} if cache else {}
+        self.turn, self.started = turn, time.time()
+        self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 - as long as the process
+        self._process = subprocess.Popen(
+            [python, str(Path(__file__).with_name("sides.py")), *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            text=True,
+            env=os.environ | variables,
+        )
+
+    def await_turn_end(self) -> None:
+        if "waiting\n" not in self._process.stdout:
+            self.result()
+
+    def take_turn(self) -> None:
+        print(file=self._process.stdin, flush=True)
+        self.await_turn_end()
+
+    def result(self) -> dict[str, Any]:
+        output = self._process.communicate()[0]
+        if self._process.returncode:
+            self._errors.seek(0)
+            sys.exit(f"{' '.join(self._process.args)} failed:\n{self._errors.read()[-3000:]}")
+        run = json.loads(output.splitlines()[-1])
+        return run | {"start": run["ends"][0] - self.started}
+
+
+def summarise(side: Side, workload: Any, threads: int) -> dict[str, Any]:
+    run, turn, is_control = side.result(), side.turn, isinstance(workload, Control)
+    stretches = zip(
+        run["resumes"][turn - 1 :: turn], run["ends"][2 * turn - 1 :: turn], strict=False
     )
-    started = time.time()
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1]) | {"started": started}
-
-
-def measure(
-    python: str, side: str, name: str, threads: int, *keys: str, cache: str
-) -> dict[str, Any]:
-    workload = WORKLOADS[name]
-    window = workload.window
-    run = launch(python, side, name, threads, 4 * window, *keys, cache=cache)
-    marks = run["ends"][window - 1 :: window]
-    seconds = [(b - a) / window for a, b in pairwise(marks)]
-    is_control = isinstance(workload, Control)
+    seconds = [(end - start) / turn for start, end in stretches]
     steps = workload.rollout_steps * NUM_ENVS if is_control else PROMPTS * GROUP_SIZE
     return {
         "threads": threads,
         "speed": steps / statistics.median(seconds),
         "seconds": seconds,
-        "start": run["ends"][0] - run["started"],
+        "start": run["start"],
         "memory": run["peak_bytes"][-1] / 1e9,
-        "tokens": "" if is_control else f"{statistics.mean(run['tokens'][window:]):.0f}",
+        "tokens": "" if is_control else f"{statistics.mean(run['tokens'][turn:]):.0f}",
     }
 
 
+def measure(name: str, peers_python: str, thread_counts: list[int], cache: str) -> dict[str, Any]:
+    """Return each side's result at its best thread count."""
+    workload, rows = WORKLOADS[name], {}
+    is_control = isinstance(workload, Control)
+    labels = ["etude", *(f"etude {key}" for key in VARIANTS.get(name, ())), *PEERS[name]]
+    entries = [(label, threads) for label in labels for threads in thread_counts]
+    # Language models are too large to wait in memory together.
+    for group in [entries] if is_control else [[entry] for entry in entries]:
+        sides = []
+        for label, threads in group:
+            library, *keys = label.split()
+            python = sys.executable if library == "etude" else peers_python
+            # Etude's stretches hold more iterations, so that all take about as long.
+            turn = workload.window * (4 if is_control and library == "etude" else 1)
+            arguments = (library, name, threads, 4 * turn, *keys)
+            sides.append(Side(python, *arguments, turn=turn, cache=cache))
+            sides[-1].await_turn_end()
+        for side in sides * 3:
+            side.take_turn()
+        for (label, threads), side in zip(group, sides, strict=True):
+            row = summarise(side, workload, threads)
+            best = rows.setdefault(label, row)
+            start = min(best["start"], row["start"])
+            rows[label] = max(best, row, key=lambda each: each["speed"]) | {"start": start}
+    return rows
+
+
 def compare(name: str, peers_python: str, thread_counts: list[int]) -> None:
-    rows = {}
+    print(f"\n{name}\n")
     with tempfile.TemporaryDirectory() as cache:
-        print(f"\n{name}\n")
         if isinstance(WORKLOADS[name], Control):
-            cold = launch(sys.executable, "etude", name, thread_counts[0], 1, cache=cache)
-            waited = cold["ends"][0] - cold["started"]
-            print(f"With a cold cache, Etude's first iteration ends after {waited:.1f} s.\n")
-        for side, *keys in [
-            ["etude"],
-            *(["etude", k] for k in VARIANTS.get(name, ())),
-            *zip(PEERS[name]),
-        ]:
-            python = sys.executable if side == "etude" else peers_python
-            counts = [rows["etude"]["threads"]] if keys else thread_counts
-            tries = [measure(python, side, name, count, *keys, cache=cache) for count in counts]
-            best = max(tries, key=lambda result: result["speed"])
-            rows[" ".join([side, *keys])] = best | {"start": min(t["start"] for t in tries)}
+            cold = Side(sys.executable, "etude", name, thread_counts[0], 1, cache=cache).result()
+            print(f"With a cold cache, Etude's first iteration ends after {cold['start']:.1f} s.\n")
+        rows = measure(name, peers_python, thread_counts, cache)
     print("| Side | Threads | Steps/s | Etude is | Iteration (s) | Start (s) | Peak GB | Tokens |")
     print("|---|---|---|---|---|---|---|---|")
     for label, row in rows.items():

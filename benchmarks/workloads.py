@@ -31,8 +31,8 @@ class Language:
 
 
 WORKLOADS: dict[str, Control | Language] = {
-    "ppo-cartpole": Control("CartPole-v1", 128, 256, 4, window=30),
-    "ppo-hopper": Control("Hopper-v5", 256, 64, 10, window=4),
+    "ppo-cartpole": Control("CartPole-v1", 128, 256, 4, window=20),
+    "ppo-hopper": Control("Hopper-v5", 256, 64, 10, window=2),
     "ppo-metaworld": Control("metaworld/reach-v3", 256, 64, 10, window=2),
     "grpo-short": Language(story=True, max_new_tokens=32),
     "grpo-long": Language(story=False, max_new_tokens=192),

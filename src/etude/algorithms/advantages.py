@@ -15,11 +15,15 @@ def discounted_sum(values: Tensor, factors: Tensor) -> Tensor:
 
     Each pass doubles how far the sums reach, so T steps take log2(T) passes, on any device.
     """
-    total, factors = values.clone(), factors.clone()
+    total = values.clone()
+    x: Any = total
+    links: Any = factors.clone()
+    if total.is_cpu:  # the same memory, with a fifth of the overhead for each operation
+        x, links = x.numpy(), links.numpy()
     reach = 1
-    while reach < len(total) and factors[:-reach].any():
-        total[:-reach] += factors[:-reach] * total[reach:]
-        factors[:-reach] = factors[:-reach] * factors[reach:]
+    while reach < len(x) and links[:-reach].any():
+        x[:-reach] += links[:-reach] * x[reach:]
+        links[:-reach] = links[:-reach] * links[reach:]
         reach *= 2
     return total
 

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
+from unittest import mock
 
 import numpy as np
 import torch
@@ -78,6 +79,17 @@ class Graph:
             raise NotCompilable("there is no C++ compiler; install g++ or clang")
         started = time.monotonic()
         self._caller = _Caller(module, function)
+        # Where each tensor is kept rather than the tensor, as a buffer may be assigned anew.
+        self._slots = [
+            (name, getattr(self._caller.get_submodule(path), table), key)
+            for table, named in (
+                ("_parameters", self._caller.named_parameters()),
+                ("_buffers", self._caller.named_buffers()),
+            )
+            for name, _ in named
+            for path, _, key in [name.rpartition(".")]
+        ]
+        self._direct: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
         self._watched = [*module.modules(), *watched]
         self._constants = _attributes(self._watched)
         try:
@@ -92,8 +104,7 @@ class Graph:
         self.bind(fixed)
 
     def _inputs(self, fixed: Any) -> dict[Any, Any]:
-        named = dict(self._caller.named_parameters()) | dict(self._caller.named_buffers())
-        return named | dict(walk(fixed))
+        return {name: table[key] for name, table, key in self._slots} | dict(walk(fixed))
 
     def _build(self, fixed: Any, moving: Sequence[Tensor]) -> None:
         from torch.fx.experimental.proxy_tensor import make_fx
@@ -164,8 +175,10 @@ class Graph:
 
     def __call__(self, *moving: Tensor) -> Sequence[Tensor]:
         """Return the leaves of the function's result. `unflatten` restores its structure."""
-        outputs: Sequence[Tensor] = self._run(*self._bound, *moving)
-        return outputs
+        if self._direct is None:
+            outputs, self._direct = _call_and_unwrap(self._run, [*self._bound, *moving])
+            return outputs
+        return self._direct([*self._bound, *moving])
 
     def unflatten(self, outputs: Sequence[Any]) -> dict[str, Any]:
         result: dict[str, Any] = fill(self._result, outputs)
@@ -176,19 +189,22 @@ def _attributes(owners: Sequence[object]) -> dict[tuple[int, str], Any]:
     return {
         (index, name): _frozen_into_a_graph(value)
         for index, owner in enumerate(owners)
-        for name, value in (_class_attributes(type(owner)) | vars(owner)).items()
-        if name not in _MODULE_INTERNALS
+        for name, value in _own_attributes(owner).items()
     }
 
 
-def _class_attributes(cls: type) -> dict[str, Any]:
-    bases = (base for base in reversed(cls.__mro__) if not base.__module__.startswith(_NOT_USERS))
-    return {name: value for base in bases for name, value in vars(base).items() if name[0] != "_"}
+def _own_attributes(owner: object) -> dict[str, Any]:
+    found = {name: vars(owner)[name] for name in vars(owner).keys() - _MODULE_INTERNALS}
+    for base in type(owner).__mro__:
+        if base.__module__.startswith(_NOT_USERS):
+            break
+        found = {name: value for name, value in vars(base).items() if name[0] != "_"} | found
+    return found
 
 
 def _frozen_into_a_graph(value: Any, depth: int = 3) -> Any:
     """Return a snapshot of the Python values in `value`."""
-    if isinstance(value, int | float | str | np.generic | BaseModel):
+    if type(value) in (int, float, bool, str) or isinstance(value, np.generic | BaseModel):
         return repr(value)
     if isinstance(value, np.ndarray):
         return value.tobytes()
@@ -270,3 +286,27 @@ def _compile(traced: torch.fx.GraphModule, examples: list[Any]) -> Callable[...,
             with fresh_cache():
                 compiled = _inductor.compile(traced, examples, options)
     return compiled
+
+
+def _call_and_unwrap(compiled: Callable[..., Any], inputs: list[Tensor]) -> tuple[Any, Any]:
+    """Call a graph once. Return its outputs, and the quickest way to call it with a list.
+
+    torch's wrappers take as long as a small graph does. They are left out from now on if this
+    call shows that they passed the very same tensors in and out.
+    """
+    from torch._inductor.output_code import CompiledFxGraph
+
+    seen, wrapped = [], CompiledFxGraph.__call__
+
+    def watching(graph: Any, given: list[Tensor]) -> Any:
+        arguments = list(given)  # the call empties it
+        seen.append((graph, arguments, wrapped(graph, given)))
+        return seen[-1][2]
+
+    with mock.patch.object(CompiledFxGraph, "__call__", watching):
+        outputs = compiled(*inputs)
+    if len(seen) == 1 and all(tensor.is_cpu for tensor in inputs):
+        graph, arguments, results = seen[0]
+        if list(map(id, [*arguments, *results])) == list(map(id, [*inputs, *outputs])):
+            return outputs, graph.current_callable
+    return outputs, lambda given: compiled(*given)

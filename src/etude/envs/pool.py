@@ -82,6 +82,9 @@ class PoolEnvs(Envs):
         self.env_id, self.options, self.seeds = env_id, options, seeds
         self.span = 256 if is_metaworld(env_id) else 65_536  # a reset takes 4 ms, or 20 µs
         self.threads = min(threads or available_cores(), count)
+        if self.threads == available_cores() == os.cpu_count():
+            # With a thread for every core, pinning stops two from waking on the same one.
+            self.options = {"thread_affinity_offset": 0} | options
         self.num_envs = count
         self._episodes = np.zeros(count, np.int64)
         self._pools: dict[int, Any] = {}

@@ -18,6 +18,6 @@ algorithm:
 backend:
   micro_batch_size: 64
 train:
-  iterations: 60
+  iterations: 40
 eval:
-  every: 20
+  every: 10
