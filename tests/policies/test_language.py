@@ -1,5 +1,7 @@
 import copy
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -90,3 +92,20 @@ def test_the_fast_linear_layer_is_a_linear_layer():
             torch.testing.assert_close(fast(x), plain(x))
         fast.weight.zero_()
         torch.testing.assert_close(fast(x)[0, 0], fast.bias)  # no stale copy stays
+
+
+def test_new_shapes_do_not_pile_up_in_memory():
+    code = (
+        "import torch\n"
+        "from etude.policies.linear import use_fast_linear\n"
+        "from etude.run.checks.learning import process_bytes\n"
+        "layer = torch.nn.Linear(576, 192)\n"
+        "use_fast_linear(layer)\n"
+        "for rows in range(400, 150, -1):\n"
+        "    layer(torch.randn(rows, 576, requires_grad=True)).sum().backward()\n"
+        "    print(process_bytes())\n"
+    )
+    # Through a shell, as a direct child starts with this process's peak.
+    command = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, code]
+    peaks = [int(line) for line in subprocess.check_output(command).split()]
+    assert peaks[-1] - peaks[49] < 50e6

@@ -4,6 +4,7 @@ torch sends them to MKL, which on AMD processors takes a path that is half as fa
 repacks the weights for every token of a decode. The arithmetic is float32 either way.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +57,9 @@ class FastLinear(nn.Linear):
 
 def use_fast_linear(model: nn.Module) -> None:
     """Switch a model's large linear layers over. Their weights and names stay as they are."""
+    # oneDNN keeps half a megabyte for each of the last 1,024 shapes, and every batch has new ones.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     if torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         for module in model.modules():
             if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST:
