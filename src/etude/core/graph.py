@@ -21,7 +21,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from etude.core.errors import first_line
-from etude.core.tree import fill, leaves, tree_map, walk
+from etude.core.tree import fill, leaves, walk
 
 _NOT_USERS = ("builtins", "abc", "torch.", "etude.")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -125,7 +125,6 @@ class Graph:
             for name, tensor in after.items():
                 if tensor is not held[name]:  # a buffer that was assigned rather than written to
                     given[name].copy_(tensor.detach())
-            self._result = tree_map(lambda _: None, result)
             return [leaf.detach() for leaf in leaves(result)]
 
         examples = [
@@ -174,15 +173,11 @@ class Graph:
             self._bound.append(tensor.detach().contiguous())
 
     def __call__(self, *moving: Tensor) -> Sequence[Tensor]:
-        """Return the leaves of the function's result. `unflatten` restores its structure."""
+        """Return the leaves of the function's result, in order."""
         if self._direct is None:
             outputs, self._direct = _call_and_unwrap(self._run, [*self._bound, *moving])
             return outputs
         return self._direct([*self._bound, *moving])
-
-    def unflatten(self, outputs: Sequence[Any]) -> dict[str, Any]:
-        result: dict[str, Any] = fill(self._result, outputs)
-        return result
 
 
 def _attributes(owners: Sequence[object]) -> dict[tuple[int, str], Any]:
