@@ -26,6 +26,12 @@ def test_envpool_has_gymnasiums_dynamics_wherever_auto_takes_it(env_id):
         assert reward[0] == pytest.approx(expected[1], abs=1e-3)
 
 
+def test_mujoco_trains_through_gymnasium_too():
+    result = train({"env.id": "Hopper-v5", "env.engine": "gymnasium", "eval.episodes": 2})
+    assert "engine: gymnasium" in Path("run/config.yaml").read_text()
+    assert result.summary["steps"] == 6 * 64 and result.summary["eval"]["reward"] > 0
+
+
 def test_a_time_limit_keeps_the_final_observation_and_resets_in_the_same_step():
     short, long = (vector(id="HalfCheetah-v5", max_episode_steps=n) for n in (3, 9))
     short.reset(), long.reset()
