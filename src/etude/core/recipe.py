@@ -11,6 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from etude.core import cluster_keys
 from etude.core.errors import InputError, first_line, suggest
 from etude.core.text import read_text
 from etude.core.tree import tree_map
@@ -34,7 +35,8 @@ def parse_arguments(arguments: Collection[str]) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
+        word = r"[\w,-]+" if key.startswith(f"{cluster_keys.PLACEMENT}.") else r"[\w-]+"
+        if not equals or not re.fullmatch(rf"{word}(\.{word})*", key):
             raise InputError(f"'{argument}' is not a setting. Write key=value, such as seed=1.")
         overrides.pop(key, None)  # the order decides between rival keys
         overrides[key] = _Typed(value)
@@ -50,8 +52,11 @@ class Draft:
     origins: dict[str, str] = field(default_factory=dict)
 
     def update(self, settings: Mapping[str, Any], origin: str = "", prefix: str = "") -> None:
+        if not prefix:
+            cluster_keys.release(self.values, self.origins, settings)
         for name, value in settings.items():
             key = f"{prefix}{name}"
+            cluster_keys.open_up(self.values, key)
             # Sections merge key by key. So do constructor arguments, but not what is inside one.
             merges = isinstance(value, Mapping) and key.count(".") < 2 and all(map(_is_name, value))
             if merges and (value or "." not in key):
@@ -79,7 +84,7 @@ class Draft:
                 # A value in place of a section stays, for validation to refuse.
                 node = node[section] if isinstance(node[section], dict) else {}
             if isinstance(value, _Typed):
-                value = _read_typed(value, as_text=key in text_keys)
+                value = _read_typed(cluster_keys.keep_text(value, key), as_text=key in text_keys)
             value = tree_map(_plain, value)
             if value != {} or name not in node:  # an empty heading leaves its keys alone
                 node[name] = value
@@ -119,7 +124,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path} is not a recipe. It should hold lines like `seed: 1`.")
-        settings: Any = OmegaConf.to_container(OmegaConf.create(text))
+        settings: Any = OmegaConf.to_container(OmegaConf.create(cluster_keys.keep_text(text)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(

@@ -1,0 +1,1 @@
+"""Runs the parts of a job as processes on the nodes of a cluster."""

@@ -1,0 +1,141 @@
+"""Turns a cluster section and the nodes that are there into a place for each process."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from etude.core.errors import InputError
+from etude.run.cluster_config import RESERVED, ClusterConfig
+from etude.run.placement_grammar import COMPONENTS, NOUNS, Entry, Kind, Pool, lay_out, named
+
+
+@dataclass(frozen=True)
+class Node:
+    rank: int
+    cpus: int
+    accelerator: str = "cpu"
+    """A row of the accelerator table."""
+    devices: int = 0
+
+
+@dataclass(frozen=True)
+class Place:
+    node: int
+    kind: Kind
+    slots: tuple[int, ...]
+    """Indices on the node, and none for a whole node. Hardware's index `config.hardware(node)`."""
+    groups: tuple[str, ...] = ()
+    """The labels that it was placed in."""
+
+
+def place(config: ClusterConfig, nodes: Sequence[Node]) -> dict[str, list[Place]]:
+    """Return each component's places by process rank. Nodes beyond num_nodes are left spare."""
+    if config.component_placement == "auto":
+        raise ValueError("component_placement=auto must be resolved before anything is placed.")
+    by_rank = {node.rank: node for node in nodes}
+    if missing := set(range(config.nodes)) - by_rank.keys():
+        raise InputError(
+            f"cluster.num_nodes={config.nodes}: the cluster lacks {named('node', missing)}. "
+            "Start every node, or lower cluster.num_nodes."
+        )
+    entries = config.entries()
+    if not any("actor" in entry.names for entry in entries):
+        entries.append(Entry(("actor",), "0" if entries else "all"))
+    places: dict[str, list[Place]] = {}
+    for entry in entries:
+        labels = entry.groups or ("cluster",)
+        pools = [pool for label in labels for pool in _pools(config, label, by_rank)]
+        held = [
+            Place(p.node, p.kind, () if p.kind == "node" else tuple(p.slots), entry.groups)
+            for p in lay_out(entry, pools)
+        ]
+        places |= dict.fromkeys(entry.names, held)
+    places.setdefault("rollout", places["actor"])
+    return {name: list(places[name]) for name in COMPONENTS if name in places}
+
+
+def _pools(config: ClusterConfig, label: str, by_rank: Mapping[int, Node]) -> list[Pool]:
+    if (declared := config.declared(label)) is not None:
+        return declared
+    nodes = [by_rank[rank] for rank in sorted(config.members(label))]
+    devices = [Pool(node.rank, "device", range(node.devices)) for node in nodes if node.devices]
+    if devices and _counts_devices(config, label):
+        return devices
+    return [Pool(node.rank, "cpu", range(config.cpu_slots or node.cpus)) for node in nodes]
+
+
+def _counts_devices(config: ClusterConfig, label: str) -> bool:
+    group = config.group(label)
+    return group is None or not (group.ignore_hardware or group.hardware)
+
+
+def relocate(
+    lost: Place,
+    config: ClusterConfig,
+    alive: Sequence[Node],
+    taken: Sequence[Place],
+    accelerator: str,
+) -> Place | None:
+    """Return the least used place like one whose node has died, or None if there is none."""
+    if lost.kind == "hardware":
+        return None
+    if lost.groups and not set(lost.groups) & set(RESERVED):
+        labels = [g for g in lost.groups if lost.kind != "device" or _counts_devices(config, g)]
+        alive = [node for node in alive if any(node.rank in config.members(g) for g in labels)]
+    if lost.kind == "device":
+        alive = [n for n in alive if n.accelerator == accelerator and n.devices >= len(lost.slots)]
+    users = Counter((p.node, slot) for p in taken if p.kind == lost.kind for slot in p.slots)
+    processes = Counter(p.node for p in taken)
+
+    def best_on(node: Node) -> Place:
+        count = node.devices if lost.kind == "device" else config.cpu_slots or node.cpus
+        slots = sorted(range(count), key=lambda slot: users[node.rank, slot])[: len(lost.slots)]
+        return Place(node.rank, lost.kind, tuple(sorted(slots)), lost.groups)
+
+    def crowding(new: Place) -> tuple[float, int, int, int]:
+        mean = sum(users[new.node, slot] for slot in new.slots) / max(len(new.slots), 1)
+        return mean, -len(new.slots), processes[new.node], new.node
+
+    return min(map(best_on, alive), key=crowding, default=None)
+
+
+def shares(a: Place, b: Place) -> bool:
+    return (a.node, a.kind) == (b.node, b.kind) and not set(a.slots).isdisjoint(b.slots)
+
+
+def mode(places: Mapping[str, Sequence[Place]], stages: int) -> str:
+    """Name the layout. One that suits `stages` above 1 is hybrid by its places alone."""
+    used = {
+        name: {(p.node, p.kind, slot) for p in held for slot in p.slots or (None,)}
+        for name, held in places.items()
+    }
+    actor = used.pop("actor")
+    if all(resources == actor for resources in used.values()):
+        return "collocated"
+    common = actor & set().union(*used.values())
+    return "hybrid" if any(slot is not None for _, _, slot in common) else "disaggregated"
+
+
+def describe(places: Mapping[str, Sequence[Place]]) -> str:
+    """Return a short line for each component, however many processes it has."""
+    return "\n".join(
+        f"{name}: {len(held)} process{'es' * (len(held) != 1)} on {_where(held)}"
+        for name, held in places.items()
+    )
+
+
+def _where(held: Sequence[Place]) -> str:
+    slots: dict[tuple[Kind, int], set[int]] = defaultdict(set)
+    for p in held:
+        slots[p.kind, p.node].update(p.slots)
+    alike: dict[tuple[Kind, frozenset[int]], list[int]] = defaultdict(list)
+    for (kind, node), used in slots.items():
+        alike[kind, frozenset(used)].append(node)
+    if len(alike) > 3:
+        counts = Counter(kind for (kind, _), used in slots.items() for _ in used or (None,))
+        totals = " and ".join(f"{n} {NOUNS[kind]}{'s' * (n != 1)}" for kind, n in counts.items())
+        return f"{totals} of {named('node', (p.node for p in held))}"
+    return " and ".join(
+        (f"{named(NOUNS[kind], used)} of " if used else "") + named("node", nodes)
+        for (kind, used), nodes in alike.items()
+    )
