@@ -17,19 +17,19 @@ if TYPE_CHECKING:
     from etude.core.interfaces import Model as Model
     from etude.core.interfaces import RolloutConfig as RolloutConfig
     from etude.core.interfaces import Update as Update
+    from etude.launch import train as train
     from etude.policies.control import NetworkConfig as NetworkConfig
     from etude.policies.language import LanguagePolicy as LanguagePolicy
     from etude.run.checks.run import check as check
     from etude.run.load import evaluate as evaluate
     from etude.run.load import load as load
-    from etude.run.train import Result as Result
-    from etude.run.train import train as train
+    from etude.run.session import Result as Result
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "train": "run.train",
-    "Result": "run.train",
+    "train": "launch",
+    "Result": "run.session",
     "load": "run.load",
     "evaluate": "run.load",
     "check": "run.checks.run",

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from etude.cluster.placement import Node, Place, describe, mode, place, relocate, shares
+from etude.cluster.placement import Node, Place, describe, mode, place, relocate
 from etude.core.config import Config, fields, text_keys, validate
 from etude.core.errors import InputError
 from etude.core.recipe import Draft, parse_arguments, read_recipe, to_yaml
@@ -468,24 +468,18 @@ def test_cpu_slots_are_clipped_a_node_goes_anywhere_and_hardware_nowhere():
     assert relocate(Place(0, "hardware", (0,)), config, alive, [], "cpu") is None
 
 
-def test_sharing_takes_the_same_node_kind_and_slot():
-    here = Place(0, "device", (0, 1))
-    others = [(0, "device", (1, 2)), (1, "device", (0,)), (0, "cpu", (0,)), (0, "device", (2,))]
-    assert [shares(here, Place(*other)) for other in others] == [True, False, False, False]
-
-
 @pytest.mark.parametrize(
-    ("placement", "stages", "wanted"),
+    ("placement", "wanted"),
     [
-        (None, 1, "collocated"),
-        ({"actor": "0-3", "rollout": "0-3:0", "env": "0-3:0-7"}, 2, "collocated"),
-        ({"actor": "6-7", "rollout,env": "0-3"}, 2, "disaggregated"),
-        ({"actor": "0-7", "rollout": "4-7", "env": "0-3"}, 2, "hybrid"),
-        ({"actor": "0-3", "rollout": "3-4"}, 1, "hybrid"),
+        (None, "collocated"),
+        ({"actor": "0-3", "rollout": "0-3:0", "env": "0-3:0-7"}, "collocated"),
+        ({"actor": "6-7", "rollout,env": "0-3"}, "disaggregated"),
+        ({"actor": "0-7", "rollout": "4-7", "env": "0-3"}, "hybrid"),
+        ({"actor": "0-3", "rollout": "3-4"}, "hybrid"),
     ],
 )
-def test_modes(placement, stages, wanted):
-    assert mode(place(cluster(placement), gpus(8)), stages) == wanted
+def test_modes(placement, wanted):
+    assert mode(place(cluster(placement), gpus(8))) == wanted
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import etude
-from etude.backends.single import BackendConfig, SingleBackend
+from etude.backends.config import BackendConfig
+from etude.backends.single import SingleBackend
 from etude.cli.main import main
 from etude.core.devices import Runtime
 from etude.core.store import weights

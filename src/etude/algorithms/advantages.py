@@ -7,7 +7,7 @@ from torch import Tensor
 
 from etude.core.batch import Batch
 from etude.core.errors import InputError
-from etude.core.interfaces import Context
+from etude.core.interfaces import Context, Outputs
 
 
 def discounted_sum(values: Tensor, factors: Tensor) -> Tensor:
@@ -28,9 +28,13 @@ def discounted_sum(values: Tensor, factors: Tensor) -> Tensor:
     return total
 
 
-def with_values(batch: Batch, ctx: Context) -> Batch:
-    """Add the critic's `value` of each observation, and `next_value` of the one that followed."""
-    scored, last = ctx.score("policy", batch), batch["last"]
+def with_values(batch: Batch, ctx: Context, scored: Outputs | None = None) -> Batch:
+    """Add the critic's `value` of each observation, and `next_value` of the one that followed.
+
+    Args:
+        scored: What `ctx.score("policy", batch)` gave, if it has been called already.
+    """
+    scored, last = scored or ctx.score("policy", batch), batch["last"]
     if "value" not in scored:
         raise InputError("This algorithm needs a critic. Return 'value' from evaluate().")
     final = ctx.score("policy", {"obs": batch["final"]["obs"], "action": batch["action"][last]})

@@ -6,14 +6,16 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from etude.algorithms.advantages import all_equal_in_group
-from etude.algorithms.losses import as_terms, kl_estimate
+from etude.algorithms.losses import as_terms, corrected, decoupled, kl_estimate
 from etude.core import registry
-from etude.core.batch import Batch, num_rows
+from etude.core.batch import Batch
 from etude.core.interfaces import Algorithm, Context, GroupConfig, Model, Outputs, Policy
 
 
 class GRPO(Algorithm):
     class Config(GroupConfig):
+        added_keys = ("importance_cap",)
+
         name: str = "grpo"
         lr: float = Field(1e-6, ge=0)
         clip: float = Field(0.2, gt=0)
@@ -24,6 +26,8 @@ class GRPO(Algorithm):
         """Whether each completion weighs the same, as in the paper, or each token."""
         skip_equal_groups: bool = True
         """Don't compute groups whose rewards are all equal, where their gradient is 0."""
+        importance_cap: float = Field(2.0, gt=1)
+        """With train.max_staleness: a token whose probability has grown by more is dropped."""
         advantage: str = "group"
         """The estimator: a registered name or module:function."""
         loss: str = "clipped"
@@ -55,21 +59,26 @@ class GRPO(Algorithm):
         if self.config.average == "sequence":
             batch["weight"] = batch["weight"] / batch["weight"].sum(1, keepdim=True).clamp(min=1)
         equal = all_equal_in_group(batch)
-        ctx.log("equal_groups", ctx.sum(equal.float()) / ctx.sum(equal.new_ones(equal.shape)))
+        rows = int(ctx.sum(equal.new_ones(equal.shape)))
+        ctx.log("equal_groups", ctx.sum(equal.float()) / rows)
         if self.config.kl_coef:
             batch["reference_logprob"] = ctx.score("reference", batch)["logprob"]
         elif self.config.skip_equal_groups and self._loss_is_only_the_surrogate():
             batch["skip"] = equal & (batch["advantage"] == 0).reshape(len(equal), -1).all(1)
         # With one step to a batch, the policy being trained is still the one that sampled.
-        batch["single_step"] = self.config.steps_per_batch(num_rows(batch)) == 1
-        if not batch["single_step"]:
+        stale = "staleness" in batch and bool(ctx.sum(batch["staleness"]))
+        batch["single_step"] = self.config.steps_per_batch(rows) == 1 and not stale
+        if stale:
+            proximal = ctx.score("policy", batch)["logprob"]
+            batch = decoupled(batch, proximal, self.config.importance_cap, ctx)
+        elif not batch["single_step"]:
             batch["logprob"] = ctx.score("policy", batch)["logprob"]
         return batch
 
     def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
         if minibatch["single_step"]:
             minibatch = minibatch | {"logprob": outputs["logprob"].detach()}
-        terms = as_terms(self.policy_loss(outputs, minibatch, self.config))
+        terms = corrected(as_terms(self.policy_loss(outputs, minibatch, self.config)), minibatch)
         if self.config.kl_coef:
             kl = kl_estimate(
                 outputs["logprob"], minibatch["reference_logprob"], minibatch["weight"]

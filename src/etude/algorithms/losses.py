@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from etude.core.batch import Batch, per_row
-from etude.core.interfaces import Outputs
+from etude.core.interfaces import Context, Outputs
 
 
 def log_ratio(logprob: Tensor, other: Tensor, weight: Tensor) -> Tensor:
@@ -25,6 +25,33 @@ def clipped_policy_loss(outputs: Outputs, minibatch: Batch, config: Any) -> Outp
         "approx_kl": ratio - 1 - shift,
         "clip_fraction": (ratio != clipped).float(),
     }
+
+
+def decoupled(batch: Batch, proximal: Tensor, cap: float, ctx: Context) -> Batch:
+    """Prepare samples of older weights for the decoupled objective (arXiv:2110.00641).
+
+    `logprob` becomes `proximal`, that of the weights about to be updated, so the clip bounds this
+    update alone. `importance` makes up for the older weights, and is 0 where it would pass `cap`.
+    """
+    weight = batch["weight"]
+    stale = weight * per_row(batch["staleness"] > 0, weight)
+    importance = log_ratio(proximal, batch["logprob"], stale).exp()
+    over = importance > cap
+    ctx.log("over_cap", ctx.sum((weight * over).flatten()) / ctx.sum(weight.flatten()))
+    return batch | {
+        "logprob": proximal,
+        "behaviour_logprob": batch["logprob"],
+        "importance": importance.masked_fill(over, 0.0),
+    }
+
+
+def corrected(terms: Outputs, minibatch: Batch) -> Outputs:
+    """Weight a policy's loss by `importance`, if its samples may be stale."""
+    if "importance" not in minibatch:
+        return terms
+    importance, weight = minibatch["importance"], minibatch["weight"]
+    loss = per_row(terms["loss"], weight)  # one that is given for a whole sequence, to its tokens
+    return terms | {"loss": loss * importance}
 
 
 def kl_estimate(logprob: Tensor, reference: Tensor, weight: Tensor) -> Tensor:

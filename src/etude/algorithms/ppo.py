@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from etude.algorithms.advantages import discounted_sum, whiten, with_values
-from etude.algorithms.losses import as_terms
+from etude.algorithms.losses import as_terms, corrected, decoupled
 from etude.core import registry
 from etude.core.batch import Batch
 from etude.core.interfaces import Algorithm, Context, Outputs, RolloutConfig
@@ -15,6 +15,8 @@ from etude.core.interfaces import Algorithm, Context, Outputs, RolloutConfig
 
 class PPO(Algorithm):
     class Config(RolloutConfig):
+        added_keys = ("importance_cap",)
+
         lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
         epochs: int = Field(10, ge=1)
         minibatch_size: int | None = Field(64, ge=1)
@@ -32,6 +34,8 @@ class PPO(Algorithm):
         """Divide rewards by the running deviation of the discounted return."""
         normalize_advantage: bool = True
         """Whiten advantages within each minibatch."""
+        importance_cap: float = Field(2.0, gt=1)
+        """With train.max_staleness: a sample whose probability has grown by more is dropped."""
         advantage: str = "gae"
         """The estimator: a registered name or module:function."""
         loss: str = "clipped"
@@ -45,7 +49,10 @@ class PPO(Algorithm):
     def prepare(self, batch: Batch, ctx: Context) -> Batch:
         if self.config.normalize_reward:
             batch["reward"] = self._scaled_reward(batch, ctx)
-        batch = with_values(batch, ctx)
+        scored = ctx.score("policy", batch)
+        batch = with_values(batch, ctx, scored)
+        if "staleness" in batch:
+            batch = decoupled(batch, scored["logprob"], self.config.importance_cap, ctx)
         batch["advantage"] = self.advantage(batch, self.config)
         batch["return"] = batch["advantage"] + batch["value"]
         return batch
@@ -56,7 +63,7 @@ class PPO(Algorithm):
         return minibatch
 
     def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
-        terms = as_terms(self.policy_loss(outputs, minibatch, self.config))
+        terms = corrected(as_terms(self.policy_loss(outputs, minibatch, self.config)), minibatch)
         value_loss = (outputs["value"] - minibatch["return"]).square()
         entropy = outputs["entropy"] if "entropy" in outputs else -outputs["logprob"]
         loss = terms["loss"] + self.config.value_coef * value_loss
@@ -72,13 +79,16 @@ class PPO(Algorithm):
         reward, env, gamma = batch["reward"], batch["env"], self.config.gamma
         starts = env.diff(prepend=env[:1] - 1) != 0
         goes_on = ~(batch["terminated"] | batch["truncated"])
-        carried = self.state.get("running_return")
+        carried, envs = self.state.get("running_return"), int(ctx.sum(starts.long()))
         running = reward.clone()
-        if carried is not None and len(carried) == starts.sum():
-            running[starts] += gamma * carried
+        if carried is not None and len(carried) == envs:
+            running[starts] += gamma * carried[env[starts]]
         factors = (goes_on.roll(1) & ~starts) * gamma
         running = discounted_sum(running.flip(0), factors.flip(0)).flip(0)
-        self.state["running_return"] = (running * goes_on)[starts.roll(-1)]
+        mine = reward.new_zeros(envs).index_put_(
+            (env[starts],), (running * goes_on)[starts.roll(-1)]
+        )
+        self.state["running_return"] = ctx.sum(mine[None])
         returns = ctx.models["policy"].returns
         returns.update(running, batch["weight"], ctx)
         scaled: Tensor = reward * returns.scale

@@ -10,14 +10,29 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from etude.core.interfaces import AlgorithmConfig
+from etude.core.ranks import Ranks
+from etude.core.shards import is_sharded, local
 from etude.core.store import copy_weights
 
 
 class Adam:
-    """Keeps the moments of named parameters. A parameter without a gradient is left alone."""
+    """Keeps the moments of named parameters. A parameter without a gradient is left alone.
 
-    def __init__(self, parameters: dict[str, Tensor], config: AlgorithmConfig) -> None:
+    Args:
+        ranks: Those over which sharded parameters are spread.
+        offload: Keep the moments in host memory, and bring in one parameter's at a time.
+    """
+
+    def __init__(
+        self,
+        parameters: dict[str, Tensor],
+        config: AlgorithmConfig,
+        ranks: Ranks | None = None,
+        offload: bool = False,
+    ) -> None:
         self.parameters, self.config = parameters, config
+        self.ranks, self.offload = ranks or Ranks(), offload
+        self._sharded = any(map(is_sharded, parameters.values()))
         self.device = next(iter(parameters.values())).device
         self.steps = 0
         self._moments: dict[str, dict[str, Tensor]] = {}
@@ -25,39 +40,70 @@ class Adam:
     @property
     def moments(self) -> dict[str, dict[str, Tensor]]:
         if not self._moments:  # made late, so that `etude check` does not pay for them
+            device = "cpu" if self.offload else None
             for kind in ("mean", "square"):
-                self._moments[kind] = {n: torch.zeros_like(p) for n, p in self.parameters.items()}
+                self._moments[kind] = {
+                    name: torch.zeros_like(p, device=None if is_sharded(p) else device)
+                    for name, p in self.parameters.items()
+                }
         return self._moments
 
     def step(self, lr: float) -> Tensor:
         """Apply and drop each parameter's `grad`. Return the norm before clipping."""
-        config = self.config
         grads = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        norm = torch.nn.utils.get_total_norm(grads.values(), foreach=True).to(self.device)
+        norm = self._norm(list(grads.values()))
         # The fused kernel divides by the scale as it reads, which saves a pass over the gradient.
         scale = (1 / self._shrink(norm)).float()
+        kinds = (self.parameters, grads, self.moments["mean"], self.moments["square"])
+        rows = [[local(kind[name]) for kind in kinds] for name in grads]
+        rows = [row for row in rows if row[0].numel()]
         with torch.no_grad():
-            adamw(
-                [self.parameters[name] for name in grads],
-                list(grads.values()),
-                [self.moments["mean"][name] for name in grads],
-                [self.moments["square"][name] for name in grads],
-                [],
-                list(torch.full((len(grads),), float(self.steps), device=self.device)),
-                fused=True,
-                grad_scale=scale,
-                amsgrad=False,
-                beta1=config.adam_beta1,
-                beta2=config.adam_beta2,
-                lr=lr,
-                weight_decay=config.weight_decay,
-                eps=config.adam_eps,
-                maximize=False,
-            )
+            if self.offload:
+                for parameter, grad, *moments in rows:
+                    near = [moment.to(parameter.device, copy=True) for moment in moments]
+                    self._apply([[parameter, grad, *near]], lr, scale)
+                    torch._foreach_copy_(moments, near)
+            elif rows:
+                self._apply(rows, lr, scale)
         self.steps += 1
         for parameter in self.parameters.values():
             parameter.grad = None
         return norm
+
+    def _norm(self, grads: list[Tensor]) -> Tensor:
+        def length(tensors: list[Tensor]) -> Tensor:
+            return torch.nn.utils.get_total_norm(tensors, foreach=True).to(self.device)
+
+        if not self._sharded:
+            return length(grads)
+        spread = self.ranks.sum(length([local(g) for g in grads if is_sharded(g)]).square())
+        return (spread + length([g for g in grads if not is_sharded(g)]).square()).sqrt()
+
+    def _apply(self, rows: list[list[Tensor]], lr: float, scale: Tensor) -> None:
+        parameters, grads, means, squares = map(list, zip(*rows, strict=True))
+        config, device = self.config, parameters[0].device
+        adamw(
+            parameters,
+            grads,
+            means,
+            squares,
+            [],
+            list(torch.full((len(rows),), float(self.steps), device=device)),
+            fused=True,
+            grad_scale=scale.to(device),
+            amsgrad=False,
+            beta1=config.adam_beta1,
+            beta2=config.adam_beta2,
+            lr=lr,
+            weight_decay=config.weight_decay,
+            eps=config.adam_eps,
+            maximize=False,
+        )
+
+    def move(self, device: torch.device) -> None:
+        for moments in () if self.offload else self._moments.values():
+            for name, moment in moments.items():
+                moments[name] = moment.to(device)
 
     def next_rates(self, lr: float) -> Tensor:
         """Count a step, and return the numbers of it that `traced_step` takes as a tensor."""

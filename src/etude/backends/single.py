@@ -3,41 +3,33 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from etude.backends.config import BackendConfig
 from etude.backends.step import Step
-from etude.core import seeds
-from etude.core.batch import Batch, num_rows, split, to_device
-from etude.core.config import Config
-from etude.core.devices import Precision, Runtime
+from etude.core import partition, seeds, shards, timeline
+from etude.core.batch import Batch, num_rows, select, split, to_device
+from etude.core.console import say
+from etude.core.devices import Runtime
 from etude.core.errors import InputError, NonFiniteError
 from etude.core.interfaces import Algorithm, Backend, Outputs, Policy
+from etude.core.ranks import Ranks
 from etude.core.store import copy_weights, weights
 
 _SCORE_ROWS = 2048  # passes without gradient keep no activations, so they can take more at once
 
 
-class BackendConfig(Config):
-    free = "all"
-
-    name: Literal["single"] = "single"
-    """One process on one device."""
-    precision: Precision = "fp32"
-    """fp32, or bf16 for mixed precision. Weights and the optimiser stay in fp32."""
-    micro_batch_size: int | None = Field(None, ge=1)
-    """Samples per forward pass; null takes a whole minibatch. The gradient is the same."""
-    activation_checkpointing: bool = False
-    """Recompute activations in the backward pass: less memory, about a third more time."""
-
-
 class SingleBackend(Backend):
-    """Also serves as the algorithm's `Context`."""
+    """Also serves as the algorithm's `Context`, and as the base of the backends with more ranks."""
+
+    Step: ClassVar[type[Step]] = Step
 
     def __init__(
         self,
@@ -46,12 +38,13 @@ class SingleBackend(Backend):
         policy: Policy,
         runtime: Runtime,
         seed: int,
+        ranks: Ranks | None = None,
     ) -> None:
         self.config, self.algorithm, self.policy, self.runtime = config, algorithm, policy, runtime
-        self.seed = seed
+        self.seed, self.ranks = seed, ranks or Ranks()
         self.declared = algorithm.models(policy)
         self.models: Mapping[str, Any] = {name: m.module for name, m in self.declared.items()}
-        modules = nn.ModuleDict(self.models).to(runtime.device).eval()
+        self.modules = nn.ModuleDict(self.models).eval()
         for model in self.declared.values():
             if model.role != "trained":
                 model.module.requires_grad_(False)
@@ -59,9 +52,12 @@ class SingleBackend(Backend):
         if config.activation_checkpointing:
             for block in policy.blocks():
                 block.forward = functools.partial(_recomputed, block.forward)
+        if runtime.compile and (config.cpu_offload or config.micro_batch_tokens):
+            say("The update runs uncompiled, because of backend.cpu_offload or micro_batch_tokens.")
+            self.runtime = replace(runtime, compile=False)
+        self._place()
         self.steps = {
-            name: Step(name, update, algorithm, modules, self, runtime, config.micro_batch_size)
-            for name, update in algorithm.updates().items()
+            name: self.Step(name, update, self) for name, update in algorithm.updates().items()
         }
         covered = {name for step in self.steps.values() for name in step.update.trains}
         for name in self.declared.keys() - covered - {"policy"}:
@@ -73,29 +69,48 @@ class SingleBackend(Backend):
         self._minibatches_seen = 0
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
 
+    def _place(self) -> None:
+        self.modules.to(self.runtime.device)
+
+    def micro_batches(self, batch: Batch, *, scoring: bool = False) -> Iterator[Batch]:
+        """Cut rows into forward passes. Neighbours stay together, as they may share a prompt."""
+        most = self.config.micro_batch_size or (_SCORE_ROWS if scoring else None)
+        tokens = self.config.micro_batch_tokens
+        if not tokens and self.ranks.size == 1:
+            return split(batch, most) if num_rows(batch) else iter(())
+        costs = self.policy.costs(batch)
+        count = self._parts(len(partition.greedily(costs, tokens or sum(costs), most)))
+        parts = partition.balanced(costs, count, most) if count else []
+        return (select(batch, slice(part.start, part.stop)) for part in parts)
+
+    def _parts(self, needed: int) -> int:
+        return needed
+
     def score(self, model: str, batch: Batch) -> Outputs:
         inputs = {"obs": batch["obs"], "action": batch["action"]}
         with torch.no_grad(), self.runtime.autocast():
             parts = [
                 self.models[model].evaluate(part["obs"], part["action"])
-                for part in split(inputs, self.config.micro_batch_size or _SCORE_ROWS)
+                for part in self.micro_batches(inputs, scoring=True)
             ]
         if len(parts) == 1:
             return dict(parts[0])
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def sum(self, values: Tensor) -> Tensor:
-        return values.sum(0)
+        return self.ranks.sum(values.sum(0))
 
     def log(self, name: str, value: Tensor | float) -> None:
         self._logged[name].append(float(value))
 
+    @timeline.span("prepare")
     def prepare(self, batch: Batch, progress: float) -> Batch:
         batch = to_device(batch | {"progress": torch.tensor(progress)}, self.runtime.device)
         with torch.no_grad():
             prepared = self.algorithm.prepare(batch, self)
         return batch if prepared is None else prepared
 
+    @timeline.span("update")
     def learn(self, batch: Batch, *, progress: float, lr: float) -> None:
         prepared = self.prepare(batch, progress)
         averaged = [model for model in self.declared.values() if model.role == "averaged"]
@@ -115,11 +130,18 @@ class SingleBackend(Backend):
 
     def _minibatches(self, batch: Batch) -> Iterator[Tensor]:
         """Shuffle by group id, so the order is the same on any rank and groups stay together."""
-        config, groups = self.algorithm.config, batch["group"].cpu().numpy()
+        config, (groups, mine) = self.algorithm.config, self._groups(batch)
         for epoch in range(config.epochs):
             keys = seeds.keys(seeds.key(self.seed, "minibatch", self.version, epoch), groups)
             order = torch.from_numpy(np.argsort(keys, kind="stable")).to(self.runtime.device)
-            yield from order.split(config.minibatch_size or num_rows(batch))
+            for rows in order.split(config.minibatch_size or len(groups)):
+                if len(mine) < len(groups):
+                    rows = rows[(rows >= mine.start) & (rows < mine.stop)] - mine.start
+                yield rows
+
+    def _groups(self, batch: Batch) -> tuple[np.ndarray, range]:
+        """Return the group of every rank's every row, and which of those rows are this rank's."""
+        return batch["group"].cpu().numpy(), range(num_rows(batch))
 
     def _record(self, step: Step, prefix: str) -> None:
         results = {name: values.numpy() for name, values in step.finish_batch().items()}
@@ -140,6 +162,30 @@ class SingleBackend(Backend):
         logged, self._logged = self._logged, defaultdict(list)
         order = dict.fromkeys(name for name in ("loss", "grad_norm", *logged) if name in logged)
         return {name: sum(logged[name]) / len(logged[name]) for name in order}
+
+    def _policy_weights(self) -> dict[str, Tensor]:
+        return weights(self.policy, frozen=False)
+
+    def published(self) -> dict[str, Tensor]:
+        """Return this rank's part of what acting needs: the policy's weights that can change."""
+        whole = [(n, x) for n, x in self._policy_weights().items() if not shards.is_sharded(x)]
+        mine = partition.balanced([x.numel() for _, x in whole], self.ranks.size)[self.ranks.rank]
+        return dict(whole[mine.start : mine.stop])
+
+    @contextmanager
+    def offloaded(self) -> Iterator[None]:
+        """Leave the device to another process for a while."""
+        with timeline.span("offload"):
+            self._move(torch.device("cpu"))
+            self.runtime.release()
+        yield
+        with timeline.span("onload"):
+            self._move(self.runtime.device)
+
+    def _move(self, device: torch.device) -> None:
+        self.modules.to(device)
+        for step in self.steps.values():
+            step.optimiser.move(device)
 
     def _weights(self) -> dict[str, dict[str, Tensor]]:
         return {
@@ -178,4 +224,5 @@ def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
 
 def _move_toward(average: nn.Module, source: nn.Module, rate: float) -> None:
     for mine, theirs in zip(weights(average).values(), weights(source).values(), strict=True):
+        mine, theirs = shards.local(mine), shards.local(theirs)
         mine.lerp_(theirs, rate) if mine.is_floating_point() else mine.copy_(theirs)

@@ -1,18 +1,23 @@
 """One optimiser step of one update, run eagerly or as a single compiled graph."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from etude.backends.adam import Adam
-from etude.core.batch import Batch, select, split
+from etude.core.batch import Batch, select
 from etude.core.console import say
-from etude.core.devices import Runtime
 from etude.core.errors import InputError
 from etude.core.graph import Graph, NotCompilable
-from etude.core.interfaces import Algorithm, Context, Outputs, Update
+from etude.core.interfaces import Outputs, Update
+
+if TYPE_CHECKING:
+    from etude.backends.single import SingleBackend
+
+_AS_IT_IS = nullcontext()
 
 
 def weighted_sum(name: str, values: Tensor, weight: Tensor) -> Tensor:
@@ -29,26 +34,20 @@ def weighted_sum(name: str, values: Tensor, weight: Tensor) -> Tensor:
 class Step:
     """Runs an `Update` on the minibatches of one batch after another."""
 
-    def __init__(
-        self,
-        name: str,
-        update: Update,
-        algorithm: Algorithm,
-        models: nn.ModuleDict,
-        ctx: Context,
-        runtime: Runtime,
-        micro_batch_size: int | None,
-    ) -> None:
-        self.name, self.update, self.algorithm, self.models = name, update, algorithm, models
-        self.ctx, self.runtime, self.micro_batch_size = ctx, runtime, micro_batch_size
+    def __init__(self, name: str, update: Update, backend: "SingleBackend") -> None:
+        self.name, self.update, self.ctx = name, update, backend
+        self.algorithm, self.models = backend.algorithm, backend.modules
+        self.runtime, self.micro_batch_size = backend.runtime, backend.config.micro_batch_size
         if not self._parameters():
             raise InputError(f"The update '{name}' has no parameter to train. Check policy.freeze.")
-        self.optimiser = Adam(self._parameters(), algorithm.config)
+        self.optimiser = Adam(
+            self._parameters(), self.algorithm.config, backend.ranks, backend.config.cpu_offload
+        )
         self.fell_back = False
         self._graphs: dict[int, Graph] = {}  # by minibatch size, as the last may be smaller
         self._bound: set[int] = set()
         self._names: list[str] = []
-        self._results: list[Tensor] = []
+        self._results: list[Any] = []
 
     def _parameters(self) -> dict[str, Tensor]:
         trained = nn.ModuleDict({name: self.models[name] for name in self.update.trains})
@@ -58,18 +57,24 @@ class Step:
         """Take the step. Return false if its gradient is known not to be finite."""
         sound = True
         lr *= self.update.lr_scale
-        if self.update.train_mode:
-            self.models.train()
-        if self.runtime.compile and not self.fell_back and (graph := self._graph(batch, rows)):
-            self._results.append(graph(rows, self.optimiser.next_rates(lr))[0])
-        else:
-            terms = self.backward(select(batch, rows))
-            norm = self.optimiser.step(lr)
-            self._results.append(self._stack(terms | {"grad_norm": norm}))
-            sound = bool(norm.isfinite())
-        if self.update.train_mode:
-            self.models.eval()
+        with self._mode():
+            if self.runtime.compile and not self.fell_back and (graph := self._graph(batch, rows)):
+                self._results.append(graph(rows, self.optimiser.next_rates(lr))[0])
+            else:
+                terms = self.backward(select(batch, rows))
+                norm = self.optimiser.step(lr)
+                self._results.append(self._stack(terms | {"grad_norm": norm}))
+                sound = bool(norm.isfinite())
         return sound
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        self.models.train()
+        yield
+        self.models.eval()
+
+    def _mode(self) -> Any:
+        return self._training() if self.update.train_mode else _AS_IT_IS
 
     def finish_batch(self) -> dict[str, Tensor]:
         """Return each metric's value at each of the batch's steps."""
@@ -85,39 +90,40 @@ class Step:
 
     def backward(self, minibatch: Batch) -> Outputs:
         """Accumulate a minibatch's gradient in `grad`, and return its weighted terms."""
-        parameters = list(self.optimiser.parameters.values())
-        parts = []
-        for terms in self._micro_batches(minibatch):
-            if not terms["loss"].requires_grad:
-                raise InputError("The loss does not depend on any parameter. Look for a detach().")
-            terms["loss"].backward(inputs=parameters)
-            parts.append({name: value.detach() for name, value in terms.items()})
+        parts = list(map(self._accumulate, self.ctx.micro_batches(self._normalised(minibatch))))
         if not parts:  # all were skipped; momentum still moves the weights, as it would have
-            for parameter in parameters:
+            for parameter in self.optimiser.parameters.values():
                 parameter.grad = torch.zeros_like(parameter)
             return {"loss": torch.zeros((), device=self.runtime.device)}
-        return _combine(parts)
+        return combine(parts)
 
-    def _micro_batches(self, minibatch: Batch) -> Iterator[Outputs]:
-        # Normalising before the split is what makes every split give the same gradient.
+    def _normalised(self, minibatch: Batch) -> Batch:
+        """Return the rows to compute. Normalising first gives every split the same gradient."""
         weight = minibatch["weight"]
         total = self.ctx.sum(weight.flatten()).clamp(min=1e-12)
         minibatch = self.algorithm.prepare_step(minibatch | {"weight": weight / total}, self.ctx)
         if "skip" in minibatch:
             minibatch = select(minibatch, (~minibatch["skip"]).nonzero()[:, 0])
-            if not len(minibatch["skip"]):
-                return
-        for part in split(minibatch, self.micro_batch_size):
-            with self.runtime.autocast():
-                outputs = self.update.forward(self.ctx.models, part)
-            result = self.update.loss(outputs, part)
-            terms = result if isinstance(result, dict) else {"loss": result}
-            if not isinstance(terms.get("loss"), Tensor):
-                raise InputError("loss() must return a tensor, or a dict with one under 'loss'.")
-            yield {"": part["weight"].sum()} | {
-                name: weighted_sum(name, torch.as_tensor(value), part["weight"])
-                for name, value in terms.items()
-            }
+        return minibatch
+
+    def _terms(self, part: Batch) -> Outputs:
+        with self.runtime.autocast():
+            outputs = self.update.forward(self.ctx.models, part)
+        result = self.update.loss(outputs, part)
+        terms = result if isinstance(result, dict) else {"loss": result}
+        if not isinstance(terms.get("loss"), Tensor):
+            raise InputError("loss() must return a tensor, or a dict with one under 'loss'.")
+        if not terms["loss"].requires_grad:
+            raise InputError("The loss does not depend on any parameter. Look for a detach().")
+        return {"": part["weight"].sum()} | {
+            name: weighted_sum(name, torch.as_tensor(value), part["weight"])
+            for name, value in terms.items()
+        }
+
+    def _accumulate(self, part: Batch) -> Outputs:
+        terms = self._terms(part)
+        terms["loss"].backward(inputs=list(self.optimiser.parameters.values()))
+        return {name: value.detach() for name, value in terms.items()}
 
     def _stack(self, terms: Outputs) -> Tensor:
         self._names = list(dict.fromkeys([*self._names, *terms]))
@@ -128,7 +134,7 @@ class Step:
         size = rows.shape[0]
         if size not in self._bound:
             fixed = {
-                "batch": _without_python_values(batch | {"meta": None}),
+                "batch": without_python_values(batch | {"meta": None}),
                 "moments": self.optimiser.moments,
                 "state": self.algorithm.state,
             }
@@ -147,31 +153,39 @@ class Step:
             self._bound.add(size)
         return self._graphs[size]
 
-    def _traced(self, fixed: dict[str, Any], rows: Tensor, rates: Tensor) -> Outputs:
-        real_state, self.algorithm.state = self.algorithm.state, dict(fixed["state"])
+    @contextmanager
+    def _traced_state(self, inputs: dict[str, Tensor]) -> Iterator[None]:
+        """Let the algorithm see a graph's inputs as its state, and write back what it assigns."""
+        real_state, self.algorithm.state = self.algorithm.state, dict(inputs)
         try:
-            parts = list(self._micro_batches(select(fixed["batch"], rows)))
+            yield
             for name, tensor in self.algorithm.state.items():
-                if tensor is not fixed["state"][name]:
-                    fixed["state"][name].copy_(tensor.detach())
+                if tensor is not inputs[name]:
+                    inputs[name].copy_(tensor.detach())
         finally:
             self.algorithm.state = real_state
-        terms, parameters = _combine(parts), self._parameters()
+
+    def _traced(self, fixed: dict[str, Any], rows: Tensor, rates: Tensor) -> Outputs:
+        with self._traced_state(fixed["state"]):
+            minibatch = self._normalised(select(fixed["batch"], rows))
+            parts = list(map(self._terms, self.ctx.micro_batches(minibatch)))
+        terms, parameters = combine(parts), self._parameters()
         gradients = torch.autograd.grad(terms["loss"], list(parameters.values()), allow_unused=True)
         norm = self.optimiser.traced_step(parameters, gradients, fixed["moments"], rates)
         return {"metrics": self._stack(terms | {"grad_norm": norm})}
 
 
-def _without_python_values(value: Any) -> Any:
+def without_python_values(value: Any) -> Any:
     """In a graph they would keep their first value for ever; missing, they stop the trace."""
     if not isinstance(value, dict):
         return value
     kept = {k: v for k, v in value.items() if isinstance(v, Tensor | dict | tuple)}
-    return type(value)({key: _without_python_values(item) for key, item in kept.items()})
+    return type(value)({key: without_python_values(item) for key, item in kept.items()})
 
 
-def _combine(parts: Sequence[Outputs]) -> Outputs:
+def combine(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Add up micro-batches. Metrics are means over the rows computed, whose weight is under ""."""
-    totals = {name: sum((p[name] for p in parts[1:]), parts[0][name]) for name in parts[0]}
-    computed = totals.pop("").clamp(min=1e-12)
+    totals = {n: sum((p.get(n, 0) for p in parts[1:]), parts[0][n]) for n in parts[0]}
+    computed = totals.pop("")
+    computed = computed.clamp(min=1e-12) if isinstance(computed, Tensor) else max(computed, 1e-12)
     return {name: total if name == "loss" else total / computed for name, total in totals.items()}

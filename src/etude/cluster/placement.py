@@ -99,12 +99,7 @@ def relocate(
     return min(map(best_on, alive), key=crowding, default=None)
 
 
-def shares(a: Place, b: Place) -> bool:
-    return (a.node, a.kind) == (b.node, b.kind) and not set(a.slots).isdisjoint(b.slots)
-
-
-def mode(places: Mapping[str, Sequence[Place]], stages: int) -> str:
-    """Name the layout. One that suits `stages` above 1 is hybrid by its places alone."""
+def mode(places: Mapping[str, Sequence[Place]]) -> str:
     used = {
         name: {(p.node, p.kind, slot) for p in held for slot in p.slots or (None,)}
         for name, held in places.items()

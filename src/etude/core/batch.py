@@ -4,7 +4,7 @@ Three things in it are not indexed by row: a tensor without dimensions, a `Share
 `meta`, which holds lists of Python objects. docs/api.md lists the keys.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,20 @@ def split(batch: Batch, size: int | None) -> Iterator[Batch]:
     else:
         for start in range(0, rows, size):
             yield select(batch, slice(start, start + size))
+
+
+def concat(parts: Sequence[Any]) -> Any:
+    """Put batches end to end, and their `Shared` tables too. Rows of tokens are padded with 0."""
+    first = parts[0]
+    if isinstance(first, dict):
+        return type(first)({key: concat([part[key] for part in parts]) for key in first})
+    if isinstance(first, tuple):
+        return tuple(map(concat, zip(*parts, strict=True)))
+    if isinstance(first, list):
+        return [item for part in parts for item in part]
+    if first.ndim == 2 and len(widths := {part.shape[1] for part in parts}) > 1:
+        parts = [torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])) for x in parts]
+    return torch.cat(list(parts))
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

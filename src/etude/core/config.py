@@ -36,6 +36,8 @@ class Config(BaseModel):
 
     free: ClassVar[tuple[str, ...] | Literal["all"]] = ()
     """The keys that don't shape learning, and so may change when a run resumes."""
+    added_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that earlier runs lack. At their defaults, they leave a run's folder as it was."""
 
     @model_validator(mode="before")
     @classmethod
@@ -65,6 +67,14 @@ def fields(cls: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo
             yield from fields(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, field, cls.free == "all" or name in cls.free
+
+
+def added_defaults(cls: type[Config], prefix: str = "") -> dict[str, Any]:
+    found = {prefix + name: cls.model_fields[name].default for name in cls.added_keys}
+    for name, field in cls.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
+            found |= added_defaults(field.annotation, f"{prefix}{name}.")
+    return found
 
 
 def text_keys(cls: type[Config]) -> set[str]:

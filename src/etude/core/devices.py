@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from etude.core.errors import InputError, first_line, suggest
+from etude.core.errors import EtudeError, InputError, first_line, suggest
 
 Precision = Literal["fp32", "bf16"]
 _CPU = torch.device("cpu")
@@ -166,8 +166,19 @@ class Runtime:
             getattr(torch, self.device.type).synchronize(self.device.index)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
+def collectives(device: torch.device) -> str:
+    """Return the backends of a process group: gloo for what the host holds, and the device's."""
+    backend = of_device(device).backend
+    return "gloo" if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
+
+
+def explain_out_of_memory(error: BaseException) -> EtudeError | None:
     signs = ("can't allocate memory", "out of memory")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    worded = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    if not (worded or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+        return None
+    return EtudeError(
+        f"Out of memory ({first_line(error)[:160]}). Lower backend.micro_batch_size, or set "
+        "backend.activation_checkpointing=true, backend.precision=bf16 or backend.cpu_offload="
+        "true. In generation, lower rollout.batch_size."
+    )

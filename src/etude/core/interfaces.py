@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol
 from pydantic import Field
 from torch import Tensor, nn
 
-from etude.core.batch import Batch
+from etude.core.batch import Batch, num_rows
 from etude.core.config import Config
 
 Outputs = dict[str, Tensor]
@@ -46,6 +46,14 @@ class Policy(nn.Module, ABC):
     @abstractmethod
     def blocks(self) -> list[nn.Module]:
         """Return the parts whose activations a backend may recompute instead of keeping."""
+
+    def shards(self) -> list[nn.Module]:
+        """Return the parts whose weights a backend may gather only while they are called."""
+        return self.blocks()
+
+    def costs(self, batch: Batch) -> list[int]:
+        """Return how many tokens each row adds to a forward pass."""
+        return [1] * num_rows(batch)
 
     def update_statistics(self, batch: Batch, ctx: Context) -> None:
         """Learn what is not learned by gradient, after a batch's updates."""

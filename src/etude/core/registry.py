@@ -30,6 +30,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "task": "etude.rewards.verifiers:task",
     },
 }
+EXTENSIONS = ("ETUDE_EXT_MODULE", "RLINF_EXT_MODULE")
 _registered: dict[str, dict[str, Any]] = {kind: {} for kind in _BUILT_IN}
 
 
@@ -44,6 +45,10 @@ def register(kind: str, name: str, part: Any = None) -> Any:
         return functools.partial(register, kind, name)
     _registered[kind][name] = part
     return part
+
+
+def registered() -> dict[str, dict[str, Any]]:
+    return _registered
 
 
 def names(kind: str) -> list[str]:
@@ -65,9 +70,13 @@ def find(kind: str, name: str, key: str) -> Any:
     return import_object(_BUILT_IN[kind][name], key)
 
 
+def module_name(given: str) -> str:
+    return given.removesuffix(".py").removeprefix("./").replace("/", ".")
+
+
 def import_module(name: str, key: str) -> Any:
     """Import a module, looking in the working directory too. Its own errors pass through."""
-    name = name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    name = module_name(name)
     if not name or name.startswith("."):
         raise InputError(f"{key}: name a module in or below the working directory, as dir.module.")
     if name not in sys.modules:
@@ -118,8 +127,20 @@ def _load_entry_points() -> None:
             plugin()
 
 
+def extension_modules() -> dict[str, str]:
+    """Return the modules that the environment names, each with the variable that does."""
+    listed = ((variable, os.environ.get(variable, "").split(",")) for variable in EXTENSIONS)
+    return {name.strip(): variable for variable, names in listed for name in names if name.strip()}
+
+
+@functools.cache
+def _call_once(function: Any) -> None:
+    function()
+
+
 def _load_plugins() -> None:
     _load_entry_points()
-    for module in os.environ.get("ETUDE_EXT_MODULE", "").split(","):
-        if module.strip():
-            import_module(module.strip(), "ETUDE_EXT_MODULE")
+    for name, variable in extension_modules().items():
+        module = import_module(name, variable)
+        if variable == "RLINF_EXT_MODULE" and hasattr(module, "register"):  # as RLinf does
+            _call_once(module.register)

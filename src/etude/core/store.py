@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from etude.core import shards
 from etude.core.errors import DamagedError, InputError, first_line
 
 
@@ -76,8 +77,11 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def write_manifest(path: Path, version: int, files: Iterable[Path], **fields: Any) -> None:
-    checksums = {file.name: checksum(file) for file in sorted(files)}
+def write_manifest(
+    path: Path, version: int, files: Iterable[Path], known: Mapping[str, str] = {}, /, **fields: Any
+) -> None:
+    """List `files` with their checksums, of which other processes may have taken the `known`."""
+    checksums = {file.name: known.get(file.name) or checksum(file) for file in sorted(files)}
     write_json(path, {"format": version, "checksums": checksums, **fields})
 
 
@@ -104,10 +108,9 @@ def read_manifest(path: Path, version: int) -> dict[str, Any]:
     return manifest
 
 
-def save_state(folder: Path, state: dict[str, Any]) -> None:
-    """Write nested dicts and lists: tensors to safetensors, the rest to JSON."""
+def _strip(state: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    """Return nested dicts and lists with a mark in place of each tensor, and the tensors."""
     tensors: dict[str, Tensor] = {}
-    storages: set[int] = set()
 
     def strip(value: Any, name: str) -> Any:
         if isinstance(value, dict):
@@ -116,22 +119,62 @@ def save_state(folder: Path, state: dict[str, Any]) -> None:
             return [strip(item, f"{name}/{i}") for i, item in enumerate(value)]
         if not isinstance(value, Tensor):
             return value
-        tensor = value.detach().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
+        tensors[name] = value
+        if shards.is_sharded(value):
+            return {"$pieces": name, "shape": list(value.shape)}
         return {"$tensor": name}
 
-    (folder / "state.json").write_text(json.dumps(strip(state, "")))
-    save_file(tensors, folder / "state.safetensors")
+    return strip(state, ""), tensors
+
+
+def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    apart: dict[str, Tensor] = {}
+    storages: set[int] = set()
+    for name, value in tensors.items():
+        tensor = value.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        apart[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    save_file(apart, path)
+
+
+def save_state(folder: Path, state: dict[str, Any]) -> None:
+    """Write nested dicts and lists: whole tensors to safetensors, the rest to JSON."""
+    plain, tensors = _strip(state)
+    (folder / "state.json").write_text(json.dumps(plain))
+    kept = {name: x for name, x in tensors.items() if not shards.is_sharded(x)}
+    _save_tensors(kept, folder / "state.safetensors")
+
+
+def save_shard(folder: Path, state: dict[str, Any], rank: int) -> Path | None:
+    """Write this rank's rows of the sharded tensors, which `save_state` leaves out."""
+    mine = {
+        f"{name}@{shards.held_rows(tensor).start}": shards.local(tensor)
+        for name, tensor in _strip(state)[1].items()
+        if shards.is_sharded(tensor) and shards.held_rows(tensor)
+    }
+    if not mine:
+        return None
+    _save_tensors(mine, path := folder / f"shard-{rank:05d}.safetensors")
+    sync(path)
+    return path
 
 
 def load_state(folder: Path) -> dict[str, Any]:
+    """Map the tensors, so that only the rows that are used are ever read."""
     tensors = load_file(folder / "state.safetensors")
-    state: dict[str, Any] = json.loads(
-        (folder / "state.json").read_bytes(),
-        object_hook=lambda item: tensors[item["$tensor"]] if "$tensor" in item else item,
-    )
+    pieces: dict[str, list[tuple[int, Tensor]]] = {}
+    for file in folder.glob("shard-*.safetensors"):
+        for key, rows in load_file(file).items():
+            name, _, start = key.rpartition("@")
+            pieces.setdefault(name, []).append((int(start), rows))
+
+    def restore(item: dict[str, Any]) -> Any:
+        if "$pieces" in item:
+            return shards.Pieces(torch.Size(item["shape"]), pieces[item["$pieces"]])
+        return tensors[item["$tensor"]] if "$tensor" in item else item
+
+    state: dict[str, Any] = json.loads((folder / "state.json").read_bytes(), object_hook=restore)
     return state
 
 
@@ -147,7 +190,7 @@ def weights(module: nn.Module, *, frozen: bool = True) -> dict[str, Tensor]:
 def frozen_checksums(module: nn.Module) -> dict[str, int]:
     """Identify the weights that a checkpoint leaves out."""
     return {
-        name: zlib.crc32(p.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        name: zlib.crc32(shards.whole(p).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         for name, p in module.named_parameters()
         if not p.requires_grad
     }
@@ -162,7 +205,7 @@ def require_same_frozen(module: nn.Module, stored: dict[str, int], checkpoint: P
             )
 
 
-def copy_weights(into: dict[str, Tensor], stored: dict[str, Tensor], what: str) -> None:
+def copy_weights(into: dict[str, Tensor], stored: Mapping[str, Any], what: str) -> None:
     """Load in place, so that whatever refers to the tensors stays valid."""
     for name, tensor in into.items():
         if name not in stored or stored[name].shape != tensor.shape:
@@ -171,6 +214,6 @@ def copy_weights(into: dict[str, Tensor], stored: dict[str, Tensor], what: str) 
                 f"{what} does not fit: '{name}' {found} there, and {list(tensor.shape)} is needed. "
                 "Use the policy and the settings that it was trained with."
             )
-    with torch.no_grad():
-        for name, tensor in into.items():
-            tensor.copy_(stored[name])
+    for name, tensor in into.items():
+        for start, rows in getattr(stored[name], "pieces", None) or [(0, stored[name])]:
+            shards.write_rows(tensor, start, rows)

@@ -10,7 +10,7 @@ from etude.core.config import Config
 
 
 class SamplingConfig(Config):
-    free = ("batch_size",)
+    free = ("batch_size", "pipeline_stages")
 
     engine: Literal["builtin"] = "builtin"
     """Generates with the weights being trained, in this process."""
@@ -22,6 +22,8 @@ class SamplingConfig(Config):
     """Sample among the likeliest tokens that hold this share. Log-probabilities ignore the cut."""
     batch_size: int = Field(64, ge=1)
     """Sequences that decode at once."""
+    pipeline_stages: int = Field(1, ge=1)
+    """Parts of a batch, of which one is scored while the next is generated."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The vector environment that the rest of Etude sees."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from etude.core import timeline
 from etude.core.seeds import Split, episode_seed
 from etude.core.spaces import require_supported, space_tree
 from etude.core.tree import tree_map
@@ -23,9 +25,11 @@ class EpisodeSeeds:
 
     base: int
     split: Split
+    first: int = 0
+    """The number, among all of the run's, of the environment that asks as 0."""
 
     def __call__(self, env: int, episode: int) -> int:
-        return episode_seed(self.base, self.split, int(env), int(episode))
+        return episode_seed(self.base, self.split, self.first + int(env), int(episode))
 
 
 class Envs(VectorEnv):
@@ -55,6 +59,10 @@ class Envs(VectorEnv):
     def rebuild(self, episodes: Sequence[int], actions: Sequence[Any]) -> Any:
         """Start episode `episodes[i]` in environment i, take `actions[i]`, and observe."""
         raise NotImplementedError
+
+    def begin(self, actions: np.ndarray) -> Callable[[], StepResult]:
+        """Start a step, if it can run elsewhere. Return the function that finishes it."""
+        return functools.partial(timeline.timed("simulate", self.step), actions)
 
 
 def final_observations(obs: Any, done: np.ndarray) -> np.ndarray:

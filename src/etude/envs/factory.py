@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -53,6 +54,18 @@ class EnvConfig(Config):
                     "numbers, lists and dicts with text keys, or pass a function as env=."
                 )
         return kwargs
+
+
+@dataclass(frozen=True)
+class EnvFacts:
+    """What a process knows of an environment that it does not have."""
+
+    id: str
+    engine: str
+    num_envs: int
+    is_vector: bool
+    observation_space: gym.Space
+    action_space: gym.Space
 
 
 class EnvFactory:
@@ -127,6 +140,9 @@ class EnvFactory:
             return self.own
         entry = self._spec.entry_point
         return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+
+    def facts(self) -> EnvFacts:
+        return EnvFacts(*(getattr(self, name) for name in EnvFacts.__dataclass_fields__))
 
     @property
     def options(self) -> dict[str, Any]:

@@ -163,4 +163,6 @@ def _put(into: Any, rows: np.ndarray, values: Any) -> None:
 
 
 def available_cores() -> int:
+    if "ETUDE_CPU_SLOTS" in os.environ:  # a worker's share of its node
+        return int(os.environ["ETUDE_CPU_SLOTS"])
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -59,7 +59,7 @@ def enable_layouts(model: Any) -> float:
     if getattr(config, "final_logit_softcapping", None):  # too gentle on small logits to be seen
         return 0
     model.set_attn_implementation(_NAME)
-    if not _agrees(model):
+    if model.device.type != "meta" and not _agrees(model):  # a skeleton is told by its builder
         model.set_attn_implementation("sdpa")
         return 0
     limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]

@@ -1,5 +1,6 @@
 """A policy for an environment: any network, between normalisation and the action space."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -126,6 +127,17 @@ class ControlPolicy(Policy):
 
     def blocks(self) -> list[nn.Module]:
         return [part for part in self.network.children() if any(True for _ in part.parameters())]
+
+    def shards(self) -> list[nn.Module]:
+        # A user's module may be entered by any method, but torch's own layers only by `forward`.
+        def layers(module: nn.Module) -> Iterator[nn.Module]:
+            home = type(module).__module__
+            if home.startswith("torch.nn") and not home.endswith(".container"):
+                yield module
+            else:
+                yield from (layer for child in module.children() for layer in layers(child))
+
+        return list(layers(self.network))
 
     def update_statistics(self, batch: Batch, ctx: Context) -> None:
         self.encoder.update(batch["obs"], batch["weight"], ctx)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from etude.core.batch import Batch
 from etude.core.errors import InputError, first_line
 from etude.core.interfaces import Outputs, Policy
 from etude.policies.attention import enable_layouts, hidden_states
@@ -126,6 +127,12 @@ class LanguagePolicy(Policy):
     def predict(self, obs: str | Messages, *, deterministic: bool = True) -> str:
         """Return the reply to text or to chat messages, prompted as in training."""
         return self.respond(obs, deterministic)
+
+    def costs(self, batch: Batch) -> list[int]:
+        obs = batch["obs"]
+        prompt = obs["prompt"]
+        paid = (prompt.diff(prepend=prompt[:1] - 1) != 0) | (not self.shared_up_to)
+        return (obs["length"] + paid * obs["prompts"]["length"][prompt]).tolist()
 
     def blocks(self) -> list[nn.Module]:
         kinds = self.model._no_split_modules or ()

@@ -11,8 +11,11 @@ import transformers
 from etude.core.errors import DamagedError, InputError, first_line, suggest
 
 
-def load_pretrained(name: str) -> tuple[Any, Any]:
-    """Return the float32 model and the tokenizer of a folder or a hub name."""
+def load_pretrained(name: str, *, weights: bool = True) -> tuple[Any, Any]:
+    """Return the float32 model and the tokenizer of a folder or a hub name.
+
+    Without `weights`, the model is built from its config alone.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
@@ -20,7 +23,7 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
         if not (path / "config.json").is_file():
             raise InputError(f"{name} has no config.json. Give a folder from save_pretrained().")
         try:
-            return _open(str(path), local=True)
+            return _open(str(path), weights, local=True)
         except (InputError, MemoryError):
             raise
         except Exception as error:  # each file's parser has exceptions of its own
@@ -34,7 +37,7 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
         raise InputError(f"There is no model folder {name}. {hint or 'Check the path.'}")
     for local in (True, False):  # a cached model needs no network
         try:
-            return _open(name, local=local)
+            return _open(name, weights, local=local)
         except (InputError, MemoryError):
             if not local:
                 raise
@@ -46,22 +49,23 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
     )
 
 
-def _open(name: str, *, local: bool) -> tuple[Any, Any]:
+def _open(name: str, weights: bool, *, local: bool) -> tuple[Any, Any]:
     options = {"local_files_only": local, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(name, **options)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name} is a '{config.model_type}' model. Give a causal language model.")
     # Named here, because a config may otherwise name a kernel to download and run.
     has_sdpa = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        name,
-        dtype=torch.float32,
-        attn_implementation="sdpa" if has_sdpa else "eager",
-        weights_only=True,
-        output_loading_info=True,
-        **options,
-    )
-    if missing := sorted(report["missing_keys"]):
+    form = {"dtype": torch.float32, "attn_implementation": "sdpa" if has_sdpa else "eager"}
+    models, missing = transformers.AutoModelForCausalLM, []
+    if weights:
+        model, report = models.from_pretrained(
+            name, weights_only=True, output_loading_info=True, **form, **options
+        )
+        missing = sorted(report["missing_keys"])
+    else:
+        model = models.from_config(config, trust_remote_code=False, **form)
+    if missing:
         raise DamagedError(
             f"The model {name} lacks {len(missing)} of its weights, such as {missing[0]}. Give a "
             "complete causal language model."

@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from etude.core import registry, timeline
 from etude.core.config import Config
 from etude.core.errors import InputError, NonFiniteError
 from etude.data.prompts import Problem, for_model
 from etude.rewards.extract import find_extractor
+from etude.rewards.verifiers import require_usable
 
 
 class RewardConfig(Config):
@@ -30,6 +32,10 @@ class Reward:
 
 
 class Scorer:
+    @classmethod
+    def find(cls, config: RewardConfig, given: Any = None) -> "Scorer":
+        return cls(config, given or registry.find("reward", config.name, "reward.name"))
+
     def __init__(self, config: RewardConfig, function: Any) -> None:
         self.name, self.function = config.name, function
         self.extract = find_extractor(config.extract)
@@ -44,6 +50,10 @@ class Scorer:
                 "messages= and extracted=."
             ) from None
 
+    def require_usable(self, problems: Sequence[Problem], generated: bool) -> None:
+        require_usable(self.function, [(p.where, p.row) for p in problems], generated)
+
+    @timeline.span("score")
     def __call__(self, completions: Sequence[str], problems: Sequence[Problem]) -> list[Reward]:
         answers = [None if (a := self.extract(text)) is None else a.strip() for text in completions]
         results = [self._call(*case) for case in zip(completions, problems, answers, strict=True)]

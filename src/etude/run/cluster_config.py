@@ -159,6 +159,10 @@ class ClusterConfig(Config):
     def nodes(self) -> int:
         return self.num_nodes or 1
 
+    @property
+    def bucket_bytes(self) -> int:
+        return max(1, int(self.bucket_mb * 2**20))
+
     def entries(self) -> list[Entry]:
         """Return the placements that are written out: none for null or auto."""
         placement = self.component_placement

@@ -19,7 +19,7 @@ RUN_FORMAT = 1
 _MARKER = "run.json"
 _CONTENTS = (
     *("checkpoints", "model", "best", "metrics.jsonl", "summary.json", "config.yaml"),
-    *("curves.png", "episode.gif", "samples.md", "tensorboard", "wandb", "swanlab"),
+    *("curves.png", "episode.gif", "samples.md", "tensorboard", "wandb", "swanlab", "profile.json"),
 )
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from pydantic import create_model
 
-from etude.core import registry, seeds
+from etude.core import registry, seeds, skeleton
 from etude.core.config import Config, text_keys, validate
 from etude.core.console import say
-from etude.core.devices import Runtime, choose_device, is_out_of_memory
-from etude.core.errors import EtudeError, InputError, first_line, require
+from etude.core.devices import Runtime, choose_device, explain_out_of_memory
+from etude.core.errors import InputError, require
 from etude.core.graph import find_compiler
 from etude.core.interfaces import Algorithm, Policy
 from etude.core.recipe import Draft
@@ -92,11 +92,13 @@ class Job:
             del settings["algorithm"]
         self.recipe: Any = validate(self.Recipe, settings, draft.origins)
         self.task = task_class(self.recipe, policy_part, given)
+        self.settled: dict[str, Any] = {}
         self.policy: Policy
         self.runtime: Runtime
 
     def settle(self, choices: dict[str, Any]) -> None:
         """Put what was left to be decided into the recipe."""
+        self.settled |= choices
         for key, value in choices.items():
             section, _, name = key.rpartition(".")
             if section:
@@ -110,20 +112,36 @@ class Job:
         settings: dict[str, Any] = self.recipe.model_dump(mode="json")
         return settings
 
-    def place(self, stored: Stored | None = None) -> None:
-        """Build the policy, and put it on its device."""
+    def choose_backend(self, ranks: int) -> None:
+        name = self.recipe.backend.name
+        if name == "single" and ranks > 1:
+            raise InputError(
+                f"backend.name=single is for one process, and the actor has {ranks}. Set "
+                "backend.name to ddp, fsdp or auto."
+            )
+        if name == "auto":
+            self.settle({"backend.name": "ddp" if ranks > 1 else "single"})
+
+    def place(self, stored: Stored | None = None, *, hollow: bool = False) -> None:
+        """Build the policy, and put it on its device. A hollow one has no values to put there."""
         recipe = self.recipe
         choose_device(recipe.device)  # fail before a long load
         seed = recipe.seed if stored is None else stored.card["recipe"].get("seed", 0)
         seed_globals(seeds.key(seed, "weights"))
-        self.policy = self.task.build_policy(stored).eval()
+        if hollow:
+            with skeleton.without_weights():
+                self.policy = self.task.build_skeleton().eval()
+            skeleton.name_origins(self.policy)
+        else:
+            self.policy = self.task.build_policy(stored).eval()
         if stored is not None and stored.trained_weights is not None:
             require_same_frozen(self.policy, stored.card["frozen"], stored.folder)
         self.small = self.task.is_small(self.policy)
         device = choose_device(recipe.device, small=self.small)
         compiled = hasattr(self, "algorithm_class") and self._compiles(device)
         self.runtime = Runtime(device, recipe.backend.precision, compiled)
-        self.task.connect(self.policy.to(device), self.runtime)
+        self.runtime.select()
+        self.task.connect(self.policy if hollow else self.policy.to(device), self.runtime)
         self.settle({"device": str(device), "train.compile": compiled})
         if recipe.policy.model and (folder := Path(recipe.policy.model).expanduser()).is_dir():
             self.settle({"policy.model": str(folder.resolve())})
@@ -144,24 +162,20 @@ class Job:
         return False
 
     @contextlib.contextmanager
-    def running(self, stored: Stored | None = None) -> Iterator[None]:
+    def running(self, stored: Stored | None = None, *, hollow: bool = False) -> Iterator[None]:
         """Open the task and place the policy. Afterwards, leave the process as it was."""
         threads = torch.get_num_threads()
         try:
             with borrowed_globals(), contextlib.closing(self.task):
                 self.settle(self.task.open())
-                self.place(stored)
+                self.place(stored, hollow=hollow)
                 if (wanted := self.recipe.train.threads) != "auto" or self.small:
                     torch.set_num_threads(1 if wanted == "auto" else wanted)
                 yield
         except Exception as error:
-            if not is_out_of_memory(error):
+            if (explained := explain_out_of_memory(error)) is None:
                 raise
-            raise EtudeError(
-                f"Out of memory ({first_line(error)[:160]}). Lower backend.micro_batch_size, or "
-                "set backend.activation_checkpointing=true or backend.precision=bf16. In "
-                "generation, lower rollout.batch_size."
-            ) from error
+            raise explained from error
         finally:
             torch.set_num_threads(threads)
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,9 +54,8 @@ def train_loop(
     position: Position,
     seed: int,
     device: torch.device,
-    between: Callable[[Metrics], bool],
-) -> None:
-    """Collect and learn until the budget is spent, or `between` returns true."""
+) -> Iterator[Metrics]:
+    """Collect and learn until the budget is spent, and yield the metrics of each iteration."""
     origin = time.monotonic() - position.elapsed_s
     while (progress := budget.spent(position)) < 1:
         # Code that draws from a global generator repeats too, whatever ran between iterations.
@@ -68,5 +67,4 @@ def train_loop(
         position.iteration += 1
         position.steps = source.steps
         position.elapsed_s = time.monotonic() - origin
-        if between(vars(position) | source.metrics() | backend.metrics() | {"lr": lr}):
-            return
+        yield vars(position) | source.metrics() | backend.metrics() | {"lr": lr}

@@ -23,7 +23,9 @@ def learning_settings(recipe_class: type[Config], settings: dict[str, Any]) -> d
     return {key: pick(settings, tuple(key.split("."))) for key in keys}
 
 
-def default_folder(name: str, shaping: dict[str, Any], resume_from: str | None) -> Path:
+def default_folder(name: str, identity: State, resume_from: str | None) -> Path:
+    added = identity["added"]
+    shaping = {k: v for k, v in identity["settings"].items() if k not in added or added[k] != v}
     # Paths count from the working directory, so a project that is moved finds its runs again.
     portable = {
         key: os.path.relpath(value) if isinstance(value, str) and os.path.isabs(value) else value
@@ -37,7 +39,8 @@ def _changes(old: State, new: State, position: Position) -> Iterator[str]:
     for key, value in new["settings"].items():
         # A key that the checkpoint doesn't know arrived with a later release, at its default.
         # The data is compared by what it holds, wherever it now lies.
-        if key != "data.path" and (before := old["settings"].get(key, value)) != value:
+        before = old["settings"].get(key, new["added"].get(key, value))
+        if key != "data.path" and before != value:
             yield f"{key} was {json.dumps(before)} and is now {json.dumps(value)}"
     for label, digest in new["fingerprints"].items():
         if old["fingerprints"].get(label, digest) != digest:

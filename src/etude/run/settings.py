@@ -4,14 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from etude.backends.single import BackendConfig
+from etude.backends.config import BackendConfig
 from etude.core.config import Config, seconds
 from etude.core.interfaces import AlgorithmConfig
+from etude.run.cluster_config import ClusterConfig
 
 
 class TrainConfig(Config):
     # The budget is free in one direction only; run/resume.py holds it to that.
-    free = "all"
+    free = (
+        *("steps", "iterations", "max_time", "checkpoint_every", "keep", "resume_from"),
+        *("allow_changes", "compile", "threads", "profile"),
+    )
+    added_keys = ("max_staleness",)
 
     steps: PositiveInt | None = None
     """The budget, in environment steps or sampled completions."""
@@ -31,6 +36,10 @@ class TrainConfig(Config):
     """Compile acting and the update. auto does when the budget repays the compiler's time."""
     threads: PositiveInt | Literal["auto"] = "auto"
     """Threads for torch. auto is one for a small network, and otherwise torch's own choice."""
+    max_staleness: NonNegativeInt = 0
+    """Collect while learning, with weights up to this many versions old. 0 takes turns."""
+    profile: bool = False
+    """Write profile.json, a timeline of every process for Perfetto, and say where time went."""
 
     @field_validator("max_time", "checkpoint_every", mode="before")
     @classmethod
@@ -82,4 +91,5 @@ class Recipe(Config):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     backend: BackendConfig = BackendConfig()
+    cluster: ClusterConfig = ClusterConfig()
     log: LogConfig = LogConfig()

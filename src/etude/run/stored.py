@@ -2,7 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,12 @@ from etude.core.console import warn
 from etude.core.errors import DamagedError, InputError, suggest
 
 MODEL_FORMAT = 1
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2  # 1 has no shards, and is still written where there are none
 CARD = "etude.json"
 _MANIFEST = "checkpoint.json"
 
 
-def save_model(path: Path, write_weights: Callable[[Path], None], card: dict[str, Any]) -> None:
+def save_model(path: Path, write_weights: Callable[[Path], Any], card: dict[str, Any]) -> None:
     with store.atomic_folder(path) as folder:
         write_weights(folder)
         store.write_manifest(folder / CARD, MODEL_FORMAT, folder.glob("*.safetensors"), **card)
@@ -37,12 +38,17 @@ class Checkpoints:
             (p for p in found if re.fullmatch(r"[0-9]+", p.name)), key=lambda p: int(p.name)
         )
 
-    def save(self, iteration: int, state: dict[str, Any], keep: int) -> None:
+    @contextmanager
+    def writing(self, state: dict[str, Any], keep: int) -> Iterator[tuple[Path, dict[str, str]]]:
+        """Save `state`. The block adds its shards to the folder, and any checksums that it has."""
         for leftover in self.folder.glob(".*"):  # from a process that was killed
             shutil.rmtree(leftover, ignore_errors=True)
-        with store.atomic_folder(self.folder / f"{iteration:08d}") as folder:
+        with store.atomic_folder(self.folder / f"{state['position']['iteration']:08d}") as folder:
+            known: dict[str, str] = {}
+            yield folder, known
+            version = CHECKPOINT_FORMAT if any(folder.iterdir()) else 1
             store.save_state(folder, state)
-            store.write_manifest(folder / _MANIFEST, CHECKPOINT_FORMAT, folder.iterdir())
+            store.write_manifest(folder / _MANIFEST, version, folder.iterdir(), known)
         for old in self.all()[:-keep]:
             store.remove_folder(old)
 

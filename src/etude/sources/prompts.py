@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from etude.core import seeds
-from etude.core.batch import Batch, Shared
-from etude.core.interfaces import GroupConfig, Source
+from etude.core import partition, seeds, timeline
+from etude.core.batch import Batch, Shared, concat, num_rows, select
+from etude.core.interfaces import GroupConfig
 from etude.data.prompts import Problem
 from etude.engines.interface import Completion, Engine, Request, SamplingConfig
 from etude.policies.language import LanguagePolicy
 from etude.rewards.scorer import Reward, Scorer
+from etude.sources.divisible import Divisible, Records, State
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,23 @@ class Answerer:
         self, problems: Sequence[Posed], keys: np.ndarray, config: SamplingConfig
     ) -> list[Attempt]:
         requests = [Request(p.tokens, key) for p, key in zip(problems, keys.tolist(), strict=True)]
-        completions = self.engine.generate(requests, config)
-        texts = [self.policy.decode(completion.tokens) for completion in completions]
-        rewards = self.scorer(texts, [posed.problem for posed in problems])
+        completions: list[Completion] = []
+        texts: list[str] = []
+        rewards: list[Reward] = []
+
+        @timeline.span("generate")
+        def generate(part: range) -> list[Completion]:
+            return self.engine.generate(requests[part.start : part.stop], config)
+
+        parts = [p for p in partition.evenly(range(len(requests)), config.pipeline_stages) if p]
+        # Scoring keeps this thread, as some rewards keep time by signals.
+        with ThreadPoolExecutor(1, "generate") as thread:
+            made = thread.map(generate, parts) if len(parts) > 1 else map(generate, parts)
+            for part, some in zip(parts, made, strict=True):
+                completions += some
+                texts += (self.policy.decode(completion.tokens) for completion in some)
+                asked = [posed.problem for posed in problems[part.start : part.stop]]
+                rewards += self.scorer(texts[part.start :], asked)
         return list(map(Attempt, problems, completions, texts, rewards))
 
 
@@ -59,8 +75,11 @@ def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
     return np.argsort(seeds.keys(seeds.key(seed, "prompts", epoch), np.arange(size)))
 
 
-class PromptSource(Source):
-    """Goes through the problems in a new order each epoch. Its place is one counter."""
+class PromptSource(Divisible):
+    """Goes through the problems in a new order each epoch. Its place is one counter.
+
+    It answers the groups `units` of each batch, and counts the steps of them all.
+    """
 
     def __init__(
         self,
@@ -69,7 +88,9 @@ class PromptSource(Source):
         groups: GroupConfig,
         sampling: SamplingConfig,
         seed: int,
+        units: range,
     ) -> None:
+        self.units = units
         self.answerer, self.problems, self.seed = answerer, problems, seed
         self.groups, self.sampling = groups, sampling
         self._drawn = 0
@@ -81,12 +102,12 @@ class PromptSource(Source):
 
     def collect(self, version: int) -> Batch:
         count, size = self.groups.prompts, self.groups.group_size
-        problems = [self._problem(self._drawn + offset) for offset in range(count)]
-        prompt = torch.arange(count).repeat_interleave(size)
-        episode = np.arange(self.steps, self.steps + count * size)
+        problems = [self._problem(self._drawn + offset) for offset in self.units]
+        prompt = torch.arange(len(problems)).repeat_interleave(size)
+        episode = self.steps + np.arange(self.units.start * size, self.units.stop * size)
         keys = seeds.keys(seeds.key(self.seed, "sample"), episode)
         attempts = self.answerer([problems[i] for i in prompt.tolist()], keys, self.sampling)
-        group = prompt + self._drawn
+        group = prompt + self._drawn + self.units.start
         self._drawn += count
         self.steps += count * size
         for attempt in attempts:
@@ -127,15 +148,48 @@ class PromptSource(Source):
         self._recent["completion_length"].append(len(attempt.completion.tokens))
         self._recent["truncated"].append(not attempt.completion.finished)
 
-    def metrics(self) -> dict[str, float]:
+    def records(self) -> Records:
         recent, self._recent = self._recent, defaultdict(list)
-        return {name: float(np.mean(values)) for name, values in recent.items()}
+        return dict(recent)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "drawn": self._drawn}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self._drawn = state["steps"], state["drawn"]
+
+    @staticmethod
+    def steps_in(batch: Batch) -> int:
+        return num_rows(batch)
+
+    @staticmethod
+    def costs(batch: Batch) -> list[int]:
+        obs = batch["obs"]
+        return obs["prompts"]["length"].index_add(0, obs["prompt"], obs["length"]).tolist()
+
+    @staticmethod
+    def cut(batch: Batch, units: range) -> Batch:
+        size = num_rows(batch) // len(batch["obs"]["prompts"]["length"])
+        part = select(batch, slice(units.start * size, units.stop * size))
+        table = Shared(select(dict(batch["obs"]["prompts"]), slice(units.start, units.stop)))
+        return _with_obs(part, prompts=table, prompt=part["obs"]["prompt"] - units.start)
+
+    @staticmethod
+    def join(batches: Sequence[Batch]) -> Batch:
+        batch = concat(batches)
+        return _with_obs(batch, prompt=batch["group"] - batch["group"][0])
+
+    @staticmethod
+    def cut_state(state: State, units: range, total: int) -> State:
+        return state
+
+    @staticmethod
+    def join_states(states: Sequence[State]) -> State:
+        return states[0]
+
+
+def _with_obs(batch: Batch, **entries: Any) -> Batch:
+    return batch | {"obs": batch["obs"] | entries}
 
 
 def _padded(rows: Sequence[Sequence[float]]) -> tuple[Tensor, Tensor]:

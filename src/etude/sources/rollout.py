@@ -1,30 +1,87 @@
 """Experience from stepping environments with the current policy."""
 
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from etude.core import seeds
-from etude.core.batch import Batch, Shared
+from etude.core import seeds, timeline
+from etude.core.batch import Batch, Shared, concat, num_rows, select
 from etude.core.console import warn
 from etude.core.devices import Runtime
-from etude.core.interfaces import Source
 from etude.core.spaces import network_dtype, to_network
 from etude.core.tree import fill, leaves, pick, tree_map, walk
 from etude.envs.base import Envs
 from etude.policies.control import ControlPolicy
 from etude.sources.acting import Acting, as_tensors, is_finite, require_finite
+from etude.sources.divisible import Divisible, Records, State
 from etude.sources.episodes import Episodes
 
 
-class RolloutSource(Source):
-    """Each batch holds `length` consecutive steps of one environment after another."""
+class EnvSource(Divisible):
+    """A batch holds equally many consecutive steps of one environment after another."""
+
+    @staticmethod
+    def summarise(records: Records) -> dict[str, float]:
+        if not records.get("reward"):
+            return {}
+        means = Divisible.summarise(records)
+        if not means.pop("reports_success"):  # a task may report it only when it succeeds
+            del means["success"]
+        return {"reward": means["reward"], "episodes": len(records["reward"])} | means
+
+    @staticmethod
+    def steps_in(batch: Batch) -> int:
+        return int(batch["weight"].count_nonzero())
+
+    @staticmethod
+    def costs(batch: Batch) -> list[int]:
+        return [1] * int(batch["env"][-1] - batch["env"][0] + 1)
+
+    @staticmethod
+    def cut(batch: Batch, units: range) -> Batch:
+        length = num_rows(batch) // len(EnvSource.costs(batch))
+        start, stop = units.start * length, units.stop * length
+        ends = slice(int(batch["last"][:start].sum()), int(batch["last"][:stop].sum()))
+        final = Shared(select(dict(batch["final"]), ends))
+        return select(batch, slice(start, stop)) | {"final": final}
+
+    @staticmethod
+    def join(batches: Sequence[Batch]) -> Batch:
+        return batches[0] if len(batches) == 1 else concat(batches)
+
+    @staticmethod
+    def cut_state(state: State, units: range, total: int) -> State:
+        if len(state["episodes"]["number"]) != total:  # env.num_envs changed
+            return state | {"obs": []}
+        rows = slice(units.start, units.stop)
+        obs = [leaf[rows] for leaf in state["obs"]]
+        return state | {"obs": obs, "episodes": select(state["episodes"], rows)}
+
+    @staticmethod
+    def join_states(states: Sequence[State]) -> State:
+        flags = {key: any(s[key] for s in states) for key in ("reports_success", "fell_back")}
+        obs = list(concat([tuple(state["obs"]) for state in states]))
+        return states[0] | flags | {"obs": obs, "episodes": concat([s["episodes"] for s in states])}
+
+
+class RolloutSource(EnvSource):
+    """Steps `envs`, which are the run's environments from `first` on, of `total` in all."""
 
     def __init__(
-        self, envs: Envs, policy: ControlPolicy, runtime: Runtime, length: int, seed: int
+        self,
+        envs: Envs,
+        policy: ControlPolicy,
+        runtime: Runtime,
+        length: int,
+        seed: int,
+        first: int = 0,
+        total: int | None = None,
     ) -> None:
         self.envs, self.length = envs, length
+        self.units, self._total = range(first, first + envs.num_envs), total or envs.num_envs
+        self._numbers = np.array(self.units)
         self.acting = Acting(policy, runtime)
         self.episodes = Episodes(envs.num_envs)
         self._key = seeds.key(seed, "act")
@@ -35,15 +92,23 @@ class RolloutSource(Source):
 
     def _observe(self, obs: Any) -> Any:
         obs = to_network(self.envs.layout, obs)
-        require_finite("after a reset", observation=obs)
+        require_finite("after a reset", self._numbers, observation=obs)
         return obs
 
     def collect(self, version: int) -> Batch:
-        count, length, layout = self.envs.num_envs, self.length, self.envs.layout
-        samples = np.arange(self._time * count, (self._time + length) * count).reshape(
-            length, count
-        )
-        steps, obs, outputs, finals = self._step(torch.from_numpy(seeds.keys(self._key, samples)))
+        collecting = self.collecting(version)
+        try:
+            while True:
+                next(collecting)
+        except StopIteration as finished:
+            return finished.value
+
+    def collecting(self, version: int) -> Generator[None, None, Batch]:
+        """Collect a batch, and yield whenever the environments have begun a step."""
+        length, layout = self.length, self.envs.layout
+        samples = np.arange(self._time, self._time + length)[:, None] * self._total + self._numbers
+        keys = torch.from_numpy(seeds.keys(self._key, samples))
+        steps, obs, outputs, finals = yield from self._step(keys)
         self._time += length
         self._obs = fill(layout, (leaf[-1].copy() for leaf in obs))
 
@@ -62,9 +127,10 @@ class RolloutSource(Source):
             ended = finals[times[row]][envs[row]]
             for leaf, path in zip(final, self._paths, strict=True):
                 leaf[row] = pick(ended, path)
-        require_finite("at the end of an episode", envs, observation=fill(layout, final))
+        which = self._numbers[envs]
+        require_finite("at the end of an episode", which, observation=fill(layout, final))
 
-        env = np.arange(count)[:, None].repeat(length, 1)
+        env = self._numbers[:, None].repeat(length, 1)
         columns = {
             "obs": fill(layout, (leaf[:-1].swapaxes(0, 1) for leaf in obs)),
             "executed": steps["executed"],
@@ -74,7 +140,7 @@ class RolloutSource(Source):
             "last": last,
             "weight": real.astype(np.float32),
             "env": env,
-            "episode": numbers * count + env,
+            "episode": numbers * self._total + env,
             "group": samples.T,
             "agent": np.zeros_like(env),
             "version": np.full_like(env, version),
@@ -85,7 +151,7 @@ class RolloutSource(Source):
         batch["final"] = Shared(obs=fill(layout, map(torch.from_numpy, final)))
         return batch
 
-    def _step(self, keys: torch.Tensor) -> tuple[dict[str, np.ndarray], list[Any], Any, Any]:
+    def _step(self, keys: torch.Tensor) -> Generator[None, None, tuple[Any, ...]]:
         """Step T times. Return [T, N] records, [T + 1, N] observations, outputs and final ones."""
         shape, space = (self.length, self.envs.num_envs), self.envs.single_action_space
         flags = ("terminated", "truncated", "success", "idle")
@@ -108,39 +174,40 @@ class RolloutSource(Source):
         parts = [(x, path, x.dtype.kind == "f") for x, path in zip(obs, self._paths, strict=True)]
         rewards, executed = steps["reward"], steps["executed"]
         terminations, truncations = steps["terminated"], steps["truncated"]
-        act, step, continuous = self.acting, self.envs.step, executed.dtype.kind == "f"
+        act, begin = timeline.timed("act", self.acting), self.envs.begin
+        continuous = executed.dtype.kind == "f"
         outputs, finals = [], {}
         for t, arguments in enumerate(inputs):
             action, output = act(*arguments)
             if continuous and not is_finite(action):
-                require_finite(self._where(t), action=action)
+                require_finite(self._where(t), self._numbers, action=action)
             outputs.append(output)
             executed[t] = action
-            seen, rewards[t], terminations[t], truncations[t], info = step(action)
+            finish = begin(action)
+            yield
+            seen, rewards[t], terminations[t], truncations[t], info = finish()
             for series, path, floating in parts:
                 series[t + 1] = pick(seen, path) if path else seen
                 if floating and not is_finite(series[t + 1]):
                     now = fill(self.envs.layout, (x[t + 1] for x in obs))
-                    require_finite(self._where(t), observation=now)
+                    require_finite(self._where(t), self._numbers, observation=now)
             if info:
                 finals[t] = info.get("final_obs")
                 for name in info.keys() & {"success", "idle"}:
                     steps[name][t] = info[name]
                 self._reports_success |= "success" in info
         for t in np.flatnonzero(~np.isfinite(rewards).all(1)).tolist():
-            require_finite(self._where(t), reward=rewards[t])
+            require_finite(self._where(t), self._numbers, reward=rewards[t])
         return steps, obs, outputs, finals
 
     def _where(self, t: int) -> str:
         return f"at its step {self._time + t + 1}"
 
-    def metrics(self) -> dict[str, float]:
+    def records(self) -> Records:
         finished, self.episodes.finished = self.episodes.finished, []
-        if not finished:
-            return {}
-        reward, length, success = np.mean(finished, axis=0).tolist()
-        metrics = {"reward": reward, "episodes": len(finished), "episode_length": length}
-        return metrics | ({"success": success} if self._reports_success else {})
+        reward, length, success = np.reshape(finished, (-1, 3)).T.tolist()
+        records = {"reward": reward, "episode_length": length, "success": success}
+        return records | {"reports_success": [self._reports_success]}
 
     def state_dict(self) -> dict[str, Any]:
         return {

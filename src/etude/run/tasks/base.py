@@ -6,16 +6,17 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from etude.core import seeds
+from etude.core import seeds, timeline
 from etude.core.config import Config
 from etude.core.devices import Runtime
 from etude.core.errors import InputError, suggest
-from etude.core.interfaces import AlgorithmConfig, Policy, Source
+from etude.core.interfaces import AlgorithmConfig, Policy
 from etude.core.rng import seed_globals
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.run.settings import Recipe
 from etude.run.stored import Stored
+from etude.sources.divisible import Divisible
 
 
 class Task(ABC):
@@ -30,10 +31,35 @@ class Task(ABC):
     PolicyConfig: ClassVar[type[Config]]
     AlgorithmConfig: ClassVar[type[AlgorithmConfig]]
     """What an algorithm's `Config` derives from if it can learn from this task."""
+    Source: ClassVar[type[Divisible]]
     defaults: ClassVar[dict[str, str]]
+    helper: ClassVar[str]
+    """The component that serves its rollouts: `env` or `reward`."""
+    units_key: ClassVar[str]
+    """The key that says how many units a batch has."""
 
     def __init__(self, recipe: Any, policy_part: Any, given: dict[str, Any]) -> None:
         self.recipe, self.policy_part, self.given = recipe, policy_part, given
+        self.remote: Any = None
+        """Set before `open`, it stands in for a helper that lives in other processes."""
+        self.supplies: Any = None
+        """Set before `open`, it stands in for `read_files`, on a machine that lacks them."""
+
+    def read_files(self) -> Any:
+        """Return what the task needs from the user's files."""
+        return None
+
+    def units(self) -> int:
+        section, name = self.units_key.split(".")
+        return int(getattr(getattr(self.recipe, section), name))
+
+    @abstractmethod
+    def facts(self) -> Any:
+        """Return what `adopt` needs."""
+
+    @abstractmethod
+    def adopt(self, facts: Any) -> None:
+        """Take another process's word for what is open there, in order to build its policy."""
 
     @abstractmethod
     def open(self) -> dict[str, Any]:
@@ -42,6 +68,10 @@ class Task(ABC):
     @abstractmethod
     def build_policy(self, stored: Stored | None = None) -> Policy:
         """Return the policy that training starts from, or else the stored one."""
+
+    @abstractmethod
+    def build_skeleton(self) -> Policy:
+        """Return the policy that training starts from, without reading any weights."""
 
     @abstractmethod
     def save_policy(self, policy: Any, folder: Path) -> None: ...
@@ -62,12 +92,20 @@ class Task(ABC):
         self.policy, self.runtime = policy, runtime
 
     @abstractmethod
-    def build_source(self, algorithm: Any) -> Source: ...
+    def build_source(self, algorithm: Any, units: range | None = None) -> Divisible:
+        """Return the source of whole batches, or of some units of each."""
 
     @abstractmethod
     def episodes(self, split: Split) -> int:
         """Return how many episodes an evaluation on `split` runs."""
 
+    def evaluation_sizes(self) -> dict[str, int]:
+        sizes = {"eval.episodes": self.episodes("test")}
+        if self.recipe.eval.every:
+            sizes["eval.validation_episodes"] = self.episodes("validation")
+        return sizes
+
+    @timeline.span("evaluate")
     def evaluate(self, split: Split) -> Scores:
         """Score the policy on the same episodes every time, without changing it."""
         key = seeds.key(self.recipe.seed, split)

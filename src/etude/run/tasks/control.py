@@ -1,16 +1,20 @@
 """Learning to act in a Gymnasium environment."""
 
 import contextlib
+import functools
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import PositiveInt
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from etude.core import seeds, store
+from etude.core import partition, seeds, store
+from etude.core.config import Config
 from etude.core.console import say
 from etude.core.errors import DamagedError, InputError
 from etude.core.interfaces import RolloutConfig
@@ -19,15 +23,17 @@ from etude.core.seeds import Split
 from etude.core.spaces import is_image, space_from_json, space_to_json
 from etude.core.tree import leaves
 from etude.envs.base import Envs, EpisodeSeeds
-from etude.envs.factory import EnvConfig, EnvFactory
+from etude.envs.factory import EnvConfig, EnvFactory, EnvFacts
 from etude.envs.render import write_gif
+from etude.envs.threaded import ThreadedEnvs
 from etude.policies.control import ControlPolicy, NetworkConfig
 from etude.run.settings import Recipe
 from etude.run.stored import Stored, require_stored
 from etude.run.tasks.base import Task, freeze
 from etude.sources.acting import Acting
+from etude.sources.pipelined import PipelinedSource
 from etude.sources.play import play
-from etude.sources.rollout import RolloutSource
+from etude.sources.rollout import EnvSource, RolloutSource
 
 _WEIGHTS = "model.safetensors"
 _EVALUATION_ENVS = 20  # fixed, so that a score does not depend on env.num_envs
@@ -35,8 +41,16 @@ _LONGEST_VIDEO = 1000
 _SPACES = ("observation", "action")
 
 
+class StagesConfig(Config):
+    free = "all"
+
+    pipeline_stages: PositiveInt = 1
+    """Parts of the environments, of which one steps while the policy acts for another."""
+
+
 class ControlRecipe(Recipe):
     env: EnvConfig = EnvConfig()
+    rollout: StagesConfig = StagesConfig()
     policy: NetworkConfig = NetworkConfig()
 
 
@@ -46,17 +60,30 @@ class ControlTask(Task):
     AlgorithmConfig = RolloutConfig
     defaults = {"policy.name": "mlp", "algorithm.name": "ppo"}  # noqa: RUF012
 
-    factory: EnvFactory
+    Source = EnvSource
+    helper, units_key = "env", "env.num_envs"
+
+    factory: Any
+    """An `EnvFactory`, one that stands in for it, or only its facts."""
 
     def open(self) -> dict[str, Any]:
-        self.factory = EnvFactory(self.recipe.env, self.given.get("env"))
+        self.factory = self.remote or EnvFactory(self.recipe.env, self.given.get("env"))
         return {"env.engine": self.factory.engine, "env.num_envs": self.factory.num_envs}
 
-    def build_policy(self, stored: Stored | None = None) -> ControlPolicy:
-        config = self.recipe.policy
-        spaces = self._spaces(stored)
+    def facts(self) -> EnvFacts:
+        return self.factory.facts()
+
+    def adopt(self, facts: EnvFacts) -> None:
+        self.remote = facts
+
+    def build_skeleton(self, stored: Stored | None = None) -> ControlPolicy:
+        config, spaces = self.recipe.policy, self._spaces(stored)
         policy = ControlPolicy(self._network(*spaces), *spaces, normalize=config.normalize_obs)
         freeze(policy.network, config.freeze)
+        return policy
+
+    def build_policy(self, stored: Stored | None = None) -> ControlPolicy:
+        config, policy = self.recipe.policy, self.build_skeleton(stored)
         lacks_frozen = bool(stored and stored.trained_weights and config.freeze)
         if config.model and (stored is None or lacks_frozen):
             self._load(policy, require_stored(config.model, "policy.model"))
@@ -125,21 +152,39 @@ class ControlTask(Task):
             iterations * (algorithm.steps_per_batch(rows) + algorithm.rollout_steps / 10) / 1e3
         )
 
-    def _envs(self, count: int, split: Split) -> Envs:
-        return self.factory.vector(count, self._seeds(split))
+    def _envs(self, count: int, split: Split, first: int = 0) -> Envs:
+        return self.factory.vector(count, self._seeds(split, first))
 
-    def _seeds(self, split: Split) -> EpisodeSeeds:
-        return EpisodeSeeds(seeds.key(self.recipe.seed, "env"), split)
+    def _seeds(self, split: Split, first: int = 0) -> EpisodeSeeds:
+        return EpisodeSeeds(seeds.key(self.recipe.seed, "env"), split, first)
 
-    def build_source(self, algorithm: RolloutConfig) -> RolloutSource:
-        envs = self._envs(self.factory.num_envs, "train")
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(envs.close)
-            source = RolloutSource(
-                envs, self.policy, self.runtime, algorithm.rollout_steps, self.recipe.seed
+    def _stages(self, units: range) -> list[range]:
+        stages, total = self.recipe.rollout.pipeline_stages, self.factory.num_envs
+        if self.factory.is_vector and (stages > 1 or len(units) < total):
+            raise InputError(
+                "A VectorEnv steps all its environments together. Use one rollout process and "
+                "rollout.pipeline_stages=1, or pass a single environment."
             )
+        if stages > len(units):
+            raise InputError(
+                f"rollout.pipeline_stages={stages} needs as many environments in each rollout "
+                f"process, and one has {len(units)}. Lower it, or raise env.num_envs."
+            )
+        return partition.evenly(units, stages)
+
+    def build_source(self, algorithm: RolloutConfig, units: range | None = None) -> EnvSource:
+        total, sources = self.factory.num_envs, []
+        stages = self._stages(units or range(total))
+        thread = ThreadPoolExecutor(1, "env") if len(stages) > 1 and not self.remote else None
+        with contextlib.ExitStack() as on_failure:
+            for stage in stages:
+                build = functools.partial(self._envs, len(stage), "train", stage.start)
+                envs = ThreadedEnvs(build, thread) if thread else build()
+                on_failure.callback(envs.close)
+                shape = algorithm.rollout_steps, self.recipe.seed, stage.start, total
+                sources.append(RolloutSource(envs, self.policy, self.runtime, *shape))
             on_failure.pop_all()
-        return source
+        return sources[0] if len(sources) == 1 else PipelinedSource(sources)
 
     def episodes(self, split: Split) -> int:
         config = self.recipe.eval
@@ -160,13 +205,14 @@ class ControlTask(Task):
         path, actions = folder / "episode.gif", np.array(after.first_actions[:_LONGEST_VIDEO])
         reason: str | None = "a VectorEnv can't be replayed. Pass a single environment."
         if not self.factory.is_vector:
-            reason = write_gif(self.factory, self._seeds("test")(0, 0), actions, path)
+            draw = self.remote.draw if self.remote else functools.partial(write_gif, self.factory)
+            reason = draw(self._seeds("test")(0, 0), actions, path)
         if reason:
             say(f"No {path.name}: {reason}")
         return None if reason else path
 
     def own_code(self) -> list[Any]:
-        return [self.factory.maker]
+        return [] if self.remote else [self.factory.maker]
 
 
 def _outline(space: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from etude.core import registry, seeds, store
+from etude.core import seeds, store
 from etude.core.config import Config
 from etude.core.console import say, warn
 from etude.core.devices import Runtime
@@ -17,13 +17,12 @@ from etude.core.interfaces import GroupConfig
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.data import prompts
-from etude.data.prompts import DataConfig, Prompt
+from etude.data.prompts import DataConfig, Problem, Prompt
 from etude.engines.builtin import BuiltinEngine
 from etude.engines.interface import Request, SamplingConfig
 from etude.policies.language import LanguagePolicy
 from etude.policies.pretrained import load_pretrained
 from etude.rewards.scorer import RewardConfig, Scorer
-from etude.rewards.verifiers import require_usable
 from etude.run.samples import write_samples
 from etude.run.settings import Recipe
 from etude.run.stored import Stored, open_stored
@@ -55,19 +54,36 @@ class LanguageTask(Task):
     PolicyConfig = ModelConfig
     AlgorithmConfig = GroupConfig
     defaults = {"policy.name": "lm", "algorithm.name": "grpo"}  # noqa: RUF012
+    Source = PromptSource
+    helper, units_key = "reward", "algorithm.prompts"
+    _adopted: float | None = None
+
+    def read_files(self) -> list[Problem]:
+        return prompts.load_problems(self.recipe.data)
+
+    def facts(self) -> float:
+        return float(self.policy.shared_up_to)
+
+    def adopt(self, facts: float) -> None:
+        self._adopted = facts
 
     def open(self) -> dict[str, Any]:
-        data, reward = self.recipe.data, self.recipe.reward
-        self.problems = prompts.load_problems(data)
-        function = self.given.get("reward") or registry.find("reward", reward.name, "reward.name")
-        self.scorer = Scorer(reward, function)
-        rows = [(problem.where, problem.row) for problem in self.problems]
-        require_usable(function, rows, generated=data.path is None)
+        if self._adopted is not None:
+            return {}
+        data = self.recipe.data
+        self.problems = self.supplies or self.read_files()
+        self.scorer = self.remote or Scorer.find(self.recipe.reward, self.given.get("reward"))
+        self.scorer.require_usable(self.problems, data.path is None)
         self._splits = prompts.split_problems(self.problems, data.held_out)
         self._posed: dict[Split, list[Posed]] = {}
         return {"data.path": data.path and str(Path(data.path).expanduser().resolve())}
 
-    def build_policy(self, stored: Stored | None = None) -> Any:
+    def build_skeleton(self) -> Any:
+        policy = self.build_policy(weights=False)
+        policy.shared_up_to = self._adopted
+        return policy
+
+    def build_policy(self, stored: Stored | None = None, *, weights: bool = True) -> Any:
         config, part = self.recipe.policy, self.policy_part
         if not (isinstance(part, type) and issubclass(part, LanguagePolicy)):
             raise InputError(f"policy.name={config.name} must subclass etude.LanguagePolicy.")
@@ -76,9 +92,10 @@ class LanguageTask(Task):
                 "policy.model is not set. Name a model, such as "
                 "policy.model=HuggingFaceTB/SmolLM2-135M-Instruct."
             )
-        model, tokenizer, weights = _open_model(stored or open_stored(config.model) or config.model)
+        source = stored or open_stored(config.model) or config.model
+        model, tokenizer, stages = _open_model(source, weights)
         policy = part(model, tokenizer, self.recipe.rollout.temperature)
-        for stage in weights:
+        for stage in stages if weights else ():
             trained = {name: x for name, x in store.weights(policy).items() if name in stage}
             store.copy_weights(trained, stage, "The checkpoint")
         freeze(policy.model, config.freeze)
@@ -169,15 +186,15 @@ class LanguageTask(Task):
     def answerer(self) -> Answerer:
         return Answerer(self.policy, self.engine, self.scorer)
 
-    def build_source(self, algorithm: GroupConfig) -> PromptSource:
+    def build_source(self, algorithm: GroupConfig, units: range | None = None) -> PromptSource:
         if self.recipe.rollout.temperature == 0:
             raise InputError(
                 "rollout.temperature=0 makes a group's samples all alike, so there is nothing to "
                 "learn from. Set it above 0; eval.temperature=0 evaluates greedily."
             )
-        recipe = self.recipe
+        recipe, units = self.recipe, units or range(algorithm.prompts)
         return PromptSource(
-            self.answerer, self.posed("train"), algorithm, recipe.rollout, recipe.seed
+            self.answerer, self.posed("train"), algorithm, recipe.rollout, recipe.seed, units
         )
 
     def episodes(self, split: Split) -> int:
@@ -218,7 +235,7 @@ class LanguageTask(Task):
         return folder / "samples.md"
 
     def own_code(self) -> list[Any]:
-        return [self.scorer.function]
+        return [] if self.remote or self._adopted is not None else [self.scorer.function]
 
     def data_fingerprints(self) -> dict[str, str]:
         return {"the data": prompts.fingerprint(self.problems)}
@@ -228,15 +245,17 @@ class LanguageTask(Task):
             self.scorer.close()
 
 
-def _open_model(source: Stored | str) -> tuple[Any, Any, list[dict[str, torch.Tensor]]]:
+def _open_model(
+    source: Stored | str, weights: bool
+) -> tuple[Any, Any, list[dict[str, torch.Tensor]]]:
     """Return a model, its tokenizer, and the stored weights to lay over it in turn."""
     if isinstance(source, str):
-        return *load_pretrained(source), []
+        return *load_pretrained(source, weights=weights), []
     if "data" not in source.card["recipe"]:
         raise InputError(f"{source.folder} holds a control policy. Give a language model.")
     if source.trained_weights is None:
         own = [load_file(path) for path in source.folder.glob(_OWN_WEIGHTS)]
-        return *load_pretrained(str(source.folder)), own
+        return *load_pretrained(str(source.folder), weights=weights), own
     base = source.card["recipe"]["policy"]["model"]
-    model, tokenizer, weights = _open_model(open_stored(base) or base)
-    return model, tokenizer, [*weights, source.trained_weights]
+    model, tokenizer, stages = _open_model(open_stored(base) or base, weights)
+    return model, tokenizer, [*stages, source.trained_weights]

@@ -1,28 +1,19 @@
-"""`etude.train`."""
+"""`etude.train`, which runs a recipe here or hands it to a cluster."""
 
 import contextlib
 import errno
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.core.errors import EtudeError, InputError
+from etude.core import timeline
+from etude.core.errors import EtudeError, InputError, require
 from etude.core.recipe import read_recipe
 from etude.run.job import Job
-from etude.run.session import Callback, Session
+from etude.run.learner import Learner
+from etude.run.session import Callback, Result, Session
 from etude.run.stopping import Signals
-
-
-@dataclass(frozen=True)
-class Result:
-    out: Path
-    """The run folder."""
-    summary: dict[str, Any]
-    """What summary.json holds."""
-    finished: bool
-    """False if `train.max_time` ran out. The same call then resumes."""
 
 
 def train(
@@ -59,14 +50,19 @@ def train(
         raise InputError("callbacks must be a list of functions f(metrics, policy).")
     given = {"env": env, "policy": policy, "algorithm": algorithm, "reward": reward}
     job = Job(read_recipe(recipe, overrides), given)
+    session = Session(job, callbacks, signals, started, fresh)
     try:
+        if job.recipe.cluster.enabled:
+            require("ray", "cluster")
+            from etude.cluster.driver import supervise
+
+            return supervise(session)
+        job.choose_backend(1)
         with signals.installed(), job.running(), contextlib.ExitStack() as cleanup:
-            session = Session(job, callbacks, signals, started, cleanup)
-            session.start(fresh)
-            session.train()
-            if session.out_of_time:
-                return Result(session.folder, session.summary(), finished=False)
-            return Result(session.folder, session.finish(), finished=True)
+            if job.recipe.train.profile:
+                timeline.start()
+                cleanup.callback(timeline.stop)
+            return session.run(Learner(job, cleanup))
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise

@@ -1,0 +1,84 @@
+"""What the driver tells every worker. Reading it imports neither torch nor the user's code."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import gymnasium as gym
+
+from etude.cluster.code import Code
+from etude.core import registry
+from etude.core.errors import InputError, first_line
+from etude.core.recipe import Draft, escape
+from etude.core.tree import leaves
+
+if TYPE_CHECKING:
+    from etude.run.job import Job
+
+
+def _packed(what: str, part: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(part))
+    except Exception as error:
+        raise InputError(
+            f"{what} can't be sent to the cluster ({first_line(error)}). Pass its class, or put it "
+            "in a module and name it as MODULE:NAME."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Brief:
+    settings: dict[str, Any]
+    sizes: dict[str, int]
+    """How many processes each component has."""
+    offload: bool
+    code: Code
+    given: dict[str, bytes]
+    registered: dict[str, dict[str, bytes]]
+    gym_spec: bytes | None
+    extensions: dict[str, str]
+
+    @classmethod
+    def of(cls, job: "Job", sizes: dict[str, int], offload: bool) -> "Brief":
+        settings = job.settings()
+        texts = [value for value in leaves(settings) if isinstance(value, str)]
+        modules = [registry.module_name(text.partition(":")[0]) for text in texts if ":" in text]
+        spec = gym.registry.get(settings.get("env", {}).get("id"))
+        entry = getattr(spec, "entry_point", None)
+        modules += [entry.partition(":")[0]] if isinstance(entry, str) else []
+        return cls(
+            settings,
+            sizes,
+            offload,
+            Code.gather([*modules, *map(registry.module_name, registry.extension_modules())]),
+            {kind: _packed(f"{kind}=", part) for kind, part in job.task.given.items()},
+            {
+                kind: {n: _packed(f"The {kind} '{n}'", p) for n, p in parts.items() if n in texts}
+                for kind, parts in registry.registered().items()
+            },
+            spec and _packed(f"The environment {spec.id}", spec),
+            {name: os.environ[name] for name in registry.EXTENSIONS if name in os.environ},
+        )
+
+    def unpack(self, kinds: Iterable[str]) -> dict[str, Any]:
+        """Register the parts of these kinds, and return those that were given as objects."""
+        kinds = set(kinds)
+        for kind in kinds & self.registered.keys():
+            for name, part in self.registered[kind].items():
+                registry.register(kind, name, cloudpickle.loads(part))
+        if "env" in kinds and self.gym_spec:
+            spec = cloudpickle.loads(self.gym_spec)
+            gym.registry.setdefault(spec.id, spec)
+        return {kind: cloudpickle.loads(self.given[kind]) for kind in kinds & self.given.keys()}
+
+    def job(self, *, with_helpers: bool) -> "Job":
+        """Rebuild the driver's job, with or without the environment and the reward."""
+        from etude.run.job import Job
+
+        kinds = ["policy", "model", "algorithm", "advantage", "loss"]
+        given = self.unpack([*kinds, "env", "reward"] if with_helpers else kinds)
+        draft = Draft("")
+        draft.update(escape(self.settings))
+        return Job(draft, given)

@@ -1,0 +1,109 @@
+"""Runs a session on a cluster. The driver places, keeps the books and supervises."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from etude.cluster import placement, planner
+from etude.cluster.brief import Brief
+from etude.cluster.connection import connected, running_address
+from etude.cluster.host import Lost
+from etude.cluster.placement import Place
+from etude.cluster.survey import Machine, survey, this_machine
+from etude.cluster.trainer import RemoteTrainer
+from etude.cluster.workers import Workers, inherited
+from etude.core.console import warn
+from etude.core.errors import InputError
+from etude.run.cluster_config import ClusterConfig
+from etude.run.job import Job
+from etude.run.session import Result, Session
+
+Places = dict[str, list[Place]]
+
+
+def supervise(session: Session) -> Result:
+    job, address = session.job, running_address()
+    supplies, private = job.task.read_files(), address is None
+    with session.signals.installed(), _machines(job, address) as machines:
+
+        def start(places: Places) -> Any:
+            sizes = {name: len(held) for name, held in places.items()}
+            brief = Brief.of(job, sizes, _offloads(job, places))
+            config, variables = job.recipe.cluster, inherited(private)
+            return contextlib.closing(Workers(config, machines, places, brief, supplies, variables))
+
+        if job.recipe.cluster.component_placement == "auto":
+            session.say("Profiling the components, to choose a placement.")
+            nodes = [machine.node for machine in machines]
+            with start({"profiler": [planner.place_to_profile(job.recipe.cluster, nodes)]}) as one:
+                (profiler,) = one.of("profiler")
+                profile = one.wait([profiler.handle.call.remote("measure")])[0]
+            job.settle(planner.plans(job, profile, nodes)[0].settings(job.recipe.cluster))
+        places = _place(job, machines)
+        for name in places.keys() & {"env", "reward"} - {job.task.helper}:
+            warn(f"This recipe has no {name} component, so its placement is not used.")
+            del places[name]
+        session.say(f"Placement, {placement.mode(places)}:\n{placement.describe(places)}")
+        job.choose_backend(len(places["actor"]))
+        with start(places) as workers:
+            trainer = RemoteTrainer(workers, session)
+            while True:
+                try:
+                    result = session.run(trainer)
+                except Lost as reason:
+                    workers.restart_actors(reason)
+                    continue
+                trainer.close()
+                return result
+
+
+@contextlib.contextmanager
+def _machines(job: Job, address: str | None) -> Iterator[list[Machine]]:
+    config: ClusterConfig = job.recipe.cluster
+    alone = []
+    if address is None:  # what can't work is refused before Ray starts
+        if config.nodes > 1:
+            raise InputError(
+                f"cluster.num_nodes={config.nodes}, and no Ray cluster runs here. Run `ray "
+                "start --head` here and `ray start --address=HEAD:PORT` on the others, or set "
+                "RAY_ADDRESS."
+            )
+        if config.setup(0) == (None, {}):
+            alone = [this_machine()]
+            if config.component_placement != "auto":
+                _place(job, alone)
+    with connected(address):
+        here = ray.get_runtime_context().get_node_id()
+        yield [replace(machine, id=here) for machine in alone] or survey(config)
+
+
+def _place(job: Job, machines: Sequence[Machine]) -> Places:
+    places = placement.place(job.recipe.cluster, [machine.node for machine in machines])
+    kinds = {
+        machines[p.node].node.accelerator if p.kind != "cpu" else "cpu" for p in places["actor"]
+    }
+    if len(kinds) > 1:
+        raise InputError(
+            f"The actor's processes are on {' and '.join(sorted(kinds))} devices, which share no "
+            "collectives. Place it in a node group of one kind."
+        )
+    return places
+
+
+def _offloads(job: Job, places: Places) -> bool:
+    wanted, staleness = job.recipe.cluster.offload, job.recipe.train.max_staleness
+    if wanted is True and staleness:
+        raise InputError(
+            f"With train.max_staleness={staleness} the actor and the rollouts run at once, so they "
+            "can't take turns. Set cluster.offload=auto."
+        )
+    if wanted != "auto":
+        return bool(wanted)
+    actor, rollout = (
+        {(p.node, slot) for p in places.get(name, ()) if p.kind == "device" for slot in p.slots}
+        for name in ("actor", "rollout")
+    )
+    return not staleness and not actor.isdisjoint(rollout)

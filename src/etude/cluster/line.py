@@ -1,0 +1,146 @@
+"""Direct connections to `env` and `reward` workers.
+
+An environment is called at every step, and a call through Ray takes longer than most steps do.
+Only a process that has the worker's key, which it gets through Ray, is listened to.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import selectors
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, Pipe, answer_challenge, deliver_challenge
+from typing import Any
+
+import cloudpickle
+import ray
+
+from etude.cluster.host import Lost, Seat, outcome
+from etude.cluster.peer import Peer
+from etude.core import timeline
+
+
+def listening() -> socket.socket:
+    """Listen on a free port, at the address by which Ray knows this node and no other."""
+    address = ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=4096)
+
+
+def _connection(plug: socket.socket) -> Connection:
+    plug.settimeout(None)
+    plug.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Connection(os.dup(plug.fileno()))
+
+
+def serve(seat: Seat, session: Callable[[], Any]) -> None:
+    """Answer calls for ever, each connection's with a `session()` of its own."""
+    listener, key = listening(), os.urandom(32)
+    arrivals: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+    bell, rope = Pipe(duplex=False)
+
+    def admit(plug: socket.socket) -> None:
+        with plug, contextlib.suppress(OSError, EOFError, AuthenticationError, AssertionError):
+            deliver_challenge(connection := _connection(plug), key)
+            answer_challenge(connection, key)
+            arrivals.put(connection)
+            os.write(rope.fileno(), b".")
+
+    def accept() -> None:
+        while True:
+            threading.Thread(target=admit, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    seat.post((seat.component, seat.rank, "line"), (listener.getsockname()[:2], key))
+    selector = selectors.DefaultSelector()
+    selector.register(bell, selectors.EVENT_READ)
+    while True:
+        for ready, _ in selector.select():
+            connection: Any = ready.fileobj
+            if connection is bell:
+                os.read(bell.fileno(), 1)
+                selector.register(arrivals.get(), selectors.EVENT_READ, session())
+            elif not _answer(seat, connection, ready.data):
+                selector.unregister(connection)
+                connection.close()
+                ready.data.close()
+
+
+def _answer(seat: Seat, connection: Connection, session: Any) -> bool:
+    try:
+        request = connection.recv_bytes()
+    except (OSError, EOFError):
+        return False
+    try:
+        method, *arguments = pickle.loads(request)
+        result = timeline.stop() if method == "timeline" else getattr(session, method)(*arguments)
+        reply = (pickle if method == "step" else cloudpickle).dumps(result, 5)
+    except BaseException as error:
+        reply = pickle.dumps(seat.failure(error))
+    try:
+        connection.send_bytes(reply)
+    except OSError:
+        return False
+    return True
+
+
+class Line:
+    """One connection to a peer. Once it has raised `Lost`, it is of no more use."""
+
+    def __init__(self, peer: Peer) -> None:
+        peer.find()
+        self.peer, self._generation, self._limit = peer, peer.generation, 0.0
+        address, key = self._address()
+        with peer.watching(self._generation, "connect"):
+            self._plug = socket.create_connection(address, peer.timeout)
+            self._connection = _connection(self._plug)
+            self._wait_at_most(peer.timeout)
+            answer_challenge(self._connection, key)
+            deliver_challenge(self._connection, key)
+
+    def _address(self) -> tuple[Any, bytes]:
+        peer = self.peer
+        asked = peer.seat.board.read.remote((peer.component, peer.rank, "line"), self._generation)
+        if not ray.wait([asked], timeout=peer.longest)[0]:
+            raise peer.give_up(self._generation, "connect", hung=True)
+        generation, found = ray.get(asked)
+        if generation != self._generation:  # it died before it could listen
+            raise peer.give_up(self._generation, "connect", hung=False)
+        return found
+
+    def _wait_at_most(self, limit: float) -> None:
+        if limit != self._limit:
+            self._limit, interval = limit, struct.pack("ll", int(limit), int(limit % 1 * 1e6))
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                self._plug.setsockopt(socket.SOL_SOCKET, option, interval)
+
+    def send(self, method: str, *arguments: Any) -> None:
+        self._method, self._began = method, time.monotonic()
+        request = pickle.dumps((method, *arguments), 5)
+        with self.peer.watching(self._generation, method):
+            self._wait_at_most(self.peer.limit(method))
+            self._connection.send_bytes(request)
+
+    def receive(self) -> Any:
+        with self.peer.watching(self._generation, self._method):
+            reply = self._connection.recv_bytes()
+        self.peer.answered(self._method, self._began)
+        return outcome(pickle.loads(reply))
+
+    def close(self) -> None:
+        self._connection.close()
+        self._plug.close()
+
+
+def ask(peer: Peer, method: str, *arguments: Any) -> Any:
+    """Make one call that depends on no earlier one, again and again until it is answered."""
+    while True:
+        with contextlib.suppress(Lost), contextlib.closing(Line(peer)) as line:
+            line.send(method, *arguments)
+            return line.receive()

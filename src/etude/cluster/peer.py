@@ -1,0 +1,63 @@
+"""Another worker as its caller sees it: how long to wait for it, and what follows if it is lost."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+
+from etude.cluster.host import Lost, Seat
+from etude.core.config import seconds
+
+_FIRST_CALL = 60  # times the timeout, as a first call may load and compile
+
+
+class Peer:
+    """The caller only ends a process that fails it. The driver starts the next one."""
+
+    def __init__(self, seat: Seat, component: str, rank: int) -> None:
+        self.seat, self.component, self.rank = seat, component, rank
+        self.timeout = seconds(seat.brief.settings["cluster"]["timeout"])
+        self.generation = 0
+        self.handle: Any = None
+        self._slowest: dict[str, float] = {}
+        self._heard = False
+
+    def find(self) -> None:
+        if self.handle is None:
+            key = self.component, self.rank
+            self.generation, self.handle = ray.get(
+                self.seat.board.read.remote(key, self.generation)
+            )
+            self._heard = False
+
+    @property
+    def longest(self) -> float:
+        return _FIRST_CALL * self.timeout
+
+    def limit(self, method: str) -> float:
+        usual = max(self.timeout, 10 * self._slowest.get(method, 0.0))
+        return usual if self._heard and method in self._slowest else max(usual, self.longest)
+
+    def answered(self, method: str, began: float) -> None:
+        self._heard = True
+        self._slowest[method] = max(self._slowest.get(method, 0.0), time.monotonic() - began)
+
+    def give_up(self, generation: int, method: str, *, hung: bool) -> Lost:
+        if generation == self.generation and self.handle is not None:
+            if hung:  # it may only have been slow, so the next gets twice as long
+                self._slowest[method] = self.limit(method) / 5
+            self.seat.board.losses.remote(self.component, 1)
+            ray.kill(self.handle)
+            self.generation, self.handle = generation + 1, None
+        return Lost(f"{self.component} rank {self.rank} {'hung' if hung else 'died'}")
+
+    @contextmanager
+    def watching(self, generation: int, method: str) -> Iterator[None]:
+        """Turn a broken or silent connection into `Lost`."""
+        try:
+            yield
+        except (OSError, EOFError) as error:
+            hung = isinstance(error, BlockingIOError | TimeoutError)
+            raise self.give_up(generation, method, hung=hung) from None

@@ -1,0 +1,122 @@
+"""Tensors whose rows are spread over ranks or files, and how rows travel between processes."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.core.partition import overlap
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "to_local")  # a DTensor, whose module takes a second to import
+
+
+def local(tensor: Any) -> Tensor:
+    """Return the rows that this process holds, in the same memory."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Return every row. If the tensor is sharded, every rank must ask."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+
+
+def held_rows(tensor: Any) -> range:
+    if not is_sharded(tensor):
+        return range(len(tensor) if tensor.ndim else 1)
+    mesh = tensor.device_mesh
+    start = min(len(tensor), mesh.get_local_rank() * -(-len(tensor) // mesh.size()))
+    return range(start, start + len(local(tensor)))
+
+
+def write_rows(tensor: Tensor, start: int, rows: Tensor) -> None:
+    """Copy in those of `rows`, which begin at row `start`, that this process holds."""
+    held, rows = held_rows(tensor), torch.atleast_1d(rows)
+    if both := overlap(held, range(start, start + len(rows))):
+        into = torch.atleast_1d(local(tensor).detach())
+        into[both.start - held.start : both.stop - held.start] = rows[
+            both.start - start : both.stop - start
+        ]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A stored tensor that several ranks wrote. Its pieces are mapped, and read when used."""
+
+    shape: torch.Size
+    pieces: Sequence[tuple[int, Tensor]]
+
+
+@dataclass(frozen=True)
+class Wired:
+    """A tensor as NumPy holds it, which is how Ray passes it on without a copy."""
+
+    array: np.ndarray
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: Tensor, *, copy: bool = False) -> "Wired":
+        host = tensor.detach().to("cpu", copy=copy).contiguous()
+        bits = host.view(torch.int16) if host.dtype == torch.bfloat16 else host
+        return cls(bits.numpy(), str(tensor.dtype).removeprefix("torch."))
+
+    def view(self) -> Tensor:
+        """Return the tensor in the same memory, which may be read-only."""
+        if self.array.flags.writeable:
+            return torch.from_numpy(self.array).view(getattr(torch, self.dtype))
+        with warnings.catch_warnings(action="ignore"):
+            return torch.from_numpy(self.array).view(getattr(torch, self.dtype))
+
+
+def _convert(value: Any, kind: type, function: Any) -> Any:
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return type(value)({key: _convert(item, kind, function) for key, item in value.items()})
+    if type(value) in (list, tuple):
+        return type(value)(_convert(item, kind, function) for item in value)
+    return value
+
+
+def to_wire(value: Any) -> Any:
+    return _convert(value, Tensor, Wired.of)
+
+
+def from_wire(value: Any) -> Any:
+    return _convert(value, Wired, lambda wired: Wired(wired.array.copy(), wired.dtype).view())
+
+
+Bucket = list[tuple[str, int, Wired]]
+"""Pieces of weights: each has its tensor's name and its first row."""
+
+
+def buckets(tensors: Mapping[str, Tensor], size: int) -> Iterator[Bucket]:
+    """Copy the rows that this process holds into buckets of at most `size` bytes, or one row."""
+    bucket: Bucket = []
+    filled = 0
+    for name, tensor in tensors.items():
+        rows, start = torch.atleast_1d(local(tensor)), held_rows(tensor).start
+        for piece in rows.split(max(1, size * len(rows) // rows.nbytes)) if rows.numel() else ():
+            if bucket and filled + piece.nbytes > size:
+                yield bucket
+                bucket, filled = [], 0
+            bucket.append((name, start, Wired.of(piece, copy=True)))
+            filled, start = filled + piece.nbytes, start + len(piece)
+    if bucket:
+        yield bucket
+
+
+def pour(given: Iterable[Bucket], into: Iterable[tuple[str, Tensor]]) -> None:
+    """Write each piece to every tensor of its name."""
+    targets: dict[str, list[Tensor]] = {}
+    for name, tensor in into:
+        targets.setdefault(name, []).append(tensor)
+    for bucket in given:
+        for name, start, piece in bucket:
+            for tensor in targets.get(name, ()):
+                write_rows(tensor, start, piece.view())
