@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo demo-llm test test-extras lint benchmark learning
+.PHONY: install demo demo-llm test test-extras test-cluster lint benchmark learning
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -25,10 +25,13 @@ demo-llm: .venv/has-llm
 	$(BIN)/etude train grpo-arithmetic
 
 test: .venv/has-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not extras'
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not extras and not ray'
 
 test-extras: .venv/has-dev
 	$(BIN)/pytest -q -m extras
+
+test-cluster: .venv/has-dev
+	tests/support/isolated $(BIN)/pytest -q -m ray
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

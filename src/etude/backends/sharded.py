@@ -1,5 +1,6 @@
 """Backend `fsdp`: each rank holds some rows of every weight, its gradient and its moments."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -61,6 +62,12 @@ def _padding(empty: Batch, batch: Batch) -> Batch:
     return row | {"weight": torch.zeros_like(row["weight"])}
 
 
+def _copied(method: Any, *arguments: Any, **options: Any) -> Any:
+    """FSDP hooks the outputs, and a loss that changed a view in place would drop the hook."""
+    outputs = method(*arguments, **options)
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, outputs)
+
+
 class ShardedBackend(ParallelBackend):
     """Takes a policy with or without its weights. `load_initial` fills in those that it lacks."""
 
@@ -91,6 +98,7 @@ class ShardedBackend(ParallelBackend):
                 fully_shard(model, **options)
             for method in ("evaluate", "act"):
                 if hasattr(model, method):
+                    setattr(model, method, functools.partial(_copied, getattr(model, method)))
                     register_fsdp_forward_method(model, method)
         home = torch.device("cpu") if offload else device
         self.modules._apply(lambda x: torch.empty_like(x, device=home) if x.is_meta else x)

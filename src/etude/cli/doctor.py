@@ -2,7 +2,7 @@
 
 import platform
 import tempfile
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ _EXTRAS = {
     "sim": ("mujoco", "envpool"),
     "render": ("pygame-ce",),
     "llm": ("transformers", "pyarrow"),
+    "cluster": ("ray", "psutil"),
     "math": ("math-verify",),
     "tasks": ("reasoning-gym",),
     "tensorboard": ("tensorboard",),
@@ -47,9 +48,27 @@ def _rendering() -> str:
         )
 
 
+def _nodes() -> dict[str, str]:
+    """Describe each node of the Ray cluster that runs here, if one does."""
+    if not all(map(util.find_spec, _EXTRAS["cluster"])):
+        return {}
+    from etude.cluster.connection import connected, running_address
+    from etude.cluster.survey import survey
+    from etude.run.cluster_config import ClusterConfig
+
+    try:
+        if (address := running_address()) is None:
+            return {"cluster": "none runs, so a cluster block starts a private one"}
+        with connected(address):
+            machines = survey(ClusterConfig(), everyone=True)
+    except InputError as error:
+        return {"cluster": str(error)}
+    return {"cluster": address} | {f"  node {m.node.rank}": m.describe() for m in machines}
+
+
 def report() -> str:
     devices = [
-        f"{count} × {row.kind} ({row.vendor})"
+        f"{count} × {row.kind} ({row.vendor}, {row.backend})"
         for row in ACCELERATORS[:-1]
         if (count := row.count())
     ]
@@ -59,9 +78,11 @@ def report() -> str:
         "torch": str(torch.__version__),
         "gymnasium": metadata.version("gymnasium"),
         "devices": ", ".join([*devices, f"cpu ({pool.available_cores()} cores)"]),
+        **{f"  {row.name}": problem for row in ACCELERATORS if (problem := row.problem())},
         "compiler": find_compiler()
         or "none, so small networks train slowly. Install g++ or clang.",
         "rendering": _rendering(),
         **{f"[{name}]": _extra(name) for name in _EXTRAS},
+        **_nodes(),
     }
     return "\n".join(f"{name:<15}{text}" for name, text in rows.items())

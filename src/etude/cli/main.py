@@ -90,6 +90,23 @@ def check(recipe: RecipeName, settings: Settings = None) -> None:
 
 
 @app.command()
+def plan(
+    recipe: RecipeName,
+    settings: Settings = None,
+    nodes: Annotated[int | None, typer.Option(help="How many; else cluster.num_nodes.")] = None,
+    devices: Annotated[int | None, typer.Option(help="On each node; else as here.")] = None,
+) -> None:
+    """Profile a recipe briefly, and print the cluster block that should be fastest."""
+    import contextlib
+
+    from etude.cli.plan import plan
+
+    with contextlib.redirect_stdout(sys.stderr):
+        block = plan(recipe, _overrides(settings), nodes, devices)
+    show(block)
+
+
+@app.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="A recipe to print.")] = None) -> None:
     """List the shipped recipes, or print one with every key explained."""
     from etude.cli.recipes import explain, listing

@@ -63,6 +63,8 @@ def connected(address: str | None) -> Iterator[None]:
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, QUIET))
+        if not sys.stderr.isatty():
+            os.environ.setdefault("RAY_COLOR_PREFIX", "0")
         if address is None:
             # Other users of this machine can reach loopback too, but they lack this token.
             os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)

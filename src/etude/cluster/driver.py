@@ -12,11 +12,12 @@ from etude.cluster.brief import Brief
 from etude.cluster.connection import connected, running_address
 from etude.cluster.host import Lost
 from etude.cluster.placement import Place
+from etude.cluster.profiler import Profile
 from etude.cluster.survey import Machine, survey, this_machine
 from etude.cluster.trainer import RemoteTrainer
-from etude.cluster.workers import Workers, inherited
+from etude.cluster.workers import Workers
 from etude.core.console import warn
-from etude.core.errors import InputError
+from etude.core.errors import EtudeError, InputError
 from etude.run.cluster_config import ClusterConfig
 from etude.run.job import Job
 from etude.run.session import Result, Session
@@ -26,22 +27,23 @@ Places = dict[str, list[Place]]
 
 def supervise(session: Session) -> Result:
     job, address = session.job, running_address()
-    supplies, private = job.task.read_files(), address is None
+    supplies = job.task.read_files()
     with session.signals.installed(), _machines(job, address) as machines:
 
         def start(places: Places) -> Any:
             sizes = {name: len(held) for name, held in places.items()}
             brief = Brief.of(job, sizes, _offloads(job, places))
-            config, variables = job.recipe.cluster, inherited(private)
-            return contextlib.closing(Workers(config, machines, places, brief, supplies, variables))
+            return contextlib.closing(
+                Workers(job.recipe.cluster, machines, places, brief, supplies)
+            )
 
         if job.recipe.cluster.component_placement == "auto":
             session.say("Profiling the components, to choose a placement.")
-            nodes = [machine.node for machine in machines]
-            with start({"profiler": [planner.place_to_profile(job.recipe.cluster, nodes)]}) as one:
-                (profiler,) = one.of("profiler")
-                profile = one.wait([profiler.handle.call.remote("measure")])[0]
-            job.settle(planner.plans(job, profile, nodes)[0].settings(job.recipe.cluster))
+            slots = placement.slots(job.recipe.cluster, [machine.node for machine in machines])
+            with start({"profiler": slots[:1]}) as one:
+                profile = _profile(one)
+            best = planner.ranked(job, profile, len(slots))[0][0]
+            job.settle(best.settings(job.task.helper))
         places = _place(job, machines)
         for name in places.keys() & {"env", "reward"} - {job.task.helper}:
             warn(f"This recipe has no {name} component, so its placement is not used.")
@@ -58,6 +60,16 @@ def supervise(session: Session) -> Result:
                     continue
                 trainer.close()
                 return result
+
+
+def _profile(workers: Workers) -> Profile:
+    try:
+        return workers.wait([workers.of("profiler")[0].handle.call.remote("measure")])[0]
+    except Lost:
+        raise EtudeError(
+            "The process that profiles the recipe died, perhaps as one device can't hold it all. "
+            "Write out cluster.component_placement instead of auto."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The Ray actor in which a worker lives, and how its failures reach the driver."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -86,22 +87,20 @@ def _is_broken_collective(error: BaseException) -> bool:
     return kind.__module__ == "torch.distributed" or "gloo/transport" in str(error)
 
 
-@ray.remote
 class Host:
     """Calls run one at a time on the main thread, where signals and OpenGL work as usual."""
 
-    def __init__(self, name: str, variables: dict[str, str]) -> None:
-        self._name = name
+    def __init__(self, variables: dict[str, str]) -> None:
+        if "ETUDE_REAL_HOME" in os.environ:  # Ray was given a home of its own
+            os.environ["HOME"] = os.environ["ETUDE_REAL_HOME"]
         os.environ.update(variables)  # before torch is imported
         # A scheduler signals every process of a job, and the run needs its workers while it saves.
         for number in (signal.SIGINT, signal.SIGUSR1):
             signal.signal(number, signal.SIG_IGN)
 
-    def __repr__(self) -> str:
-        return self._name  # Ray puts it before what a worker prints
-
     def start(self, role: str, seat: tuple[Any, ...], brief: "Brief", *arguments: Any) -> Any:
         self._seat = Seat(*seat, brief)  # type: ignore[call-arg]
+        gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
         try:
             brief.code.install()
             os.environ.update(brief.extensions)
@@ -111,6 +110,8 @@ class Host:
         except BaseException as error:
             self._worker = self._seat.failure(error)
             return self._worker
+        finally:
+            gc.enable()
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:

@@ -54,6 +54,11 @@ def place(config: ClusterConfig, nodes: Sequence[Node]) -> dict[str, list[Place]
     return {name: list(places[name]) for name in COMPONENTS if name in places}
 
 
+def slots(config: ClusterConfig, nodes: Sequence[Node]) -> list[Place]:
+    """Return a place on each of the resources that a placement without node_group counts."""
+    return place(config.model_copy(update={"component_placement": None}), nodes)["actor"]
+
+
 def _pools(config: ClusterConfig, label: str, by_rank: Mapping[int, Node]) -> list[Pool]:
     if (declared := config.declared(label)) is not None:
         return declared

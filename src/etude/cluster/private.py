@@ -8,6 +8,7 @@ import contextlib
 import os
 import shutil
 import signal
+import site
 import subprocess
 import sys
 import tempfile
@@ -27,12 +28,13 @@ _LONGEST_PARENT = 25  # Ray's sockets lie some 80 characters deeper, and a path 
 def private_ray() -> Iterator[str]:
     """Yield the address."""
     local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": "local"}
+    homes = {"ETUDE_REAL_HOME": os.path.expanduser("~"), "PYTHONUSERBASE": site.getuserbase()}
     keeper = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=os.environ | QUIET | local,
+        env=os.environ | QUIET | local | homes,
         start_new_session=True,
     )
     with keeper:  # closes the pipe, and waits

@@ -108,6 +108,8 @@ def survey(config: ClusterConfig, *, everyone: bool = False) -> list[Machine]:
         import subprocess
         import sys
 
+        if "ETUDE_REAL_HOME" in os.environ:
+            os.environ["HOME"] = os.environ["ETUDE_REAL_HOME"]
         if (found := shutil.which(os.path.expanduser(python or sys.executable))) is None:
             return str(python), "", "there is no such program"
         command = [os.path.abspath(found), "-P", "-m", "etude.cluster.machine"]

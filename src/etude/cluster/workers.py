@@ -1,6 +1,5 @@
 """Starts a run's processes where they were placed, watches them, and replaces those that die."""
 
-import os
 import shlex
 import time
 from collections import Counter
@@ -57,9 +56,8 @@ class Workers:
         places: dict[str, list[Place]],
         brief: Brief,
         supplies: Any,
-        variables: dict[str, str],
     ) -> None:
-        self.config, self.machines, self._variables = config, machines, variables
+        self.config, self.machines = config, machines
         self._brief, self._supplies = ray.put(brief), ray.put(supplies)
         self.board = Board.options(**on(ray.get_runtime_context().get_node_id())).remote()  # type: ignore[attr-defined]
         self._board_pulse = self.board.losses.remote("")
@@ -93,7 +91,7 @@ class Workers:
             "OMP_NUM_THREADS": threads,
             "ETUDE_CPU_SLOTS": threads,
         }
-        variables = self._variables | variables | self.config.setup(place.node)[1]
+        variables |= self.config.setup(place.node)[1]
         if machine.node.devices and place.kind in ("device", "cpu"):
             shown = place.slots if place.kind == "device" else ()
             row = devices.by_name(machine.node.accelerator)
@@ -108,9 +106,9 @@ class Workers:
                 {"py_executable": shlex.quote(machine.found["executable"])} if python else {}
             )
             options["runtime_env"] = {"env_vars": variables, **interpreter}
-        name = f"{worker.component} {worker.rank}"
-        host: Any = Host.options(**on(machine.id), **options)  # type: ignore[attr-defined]
-        worker.handle = host.remote(name, self._environment(worker))
+        # `ps` shows the class's name, and Ray puts it before what the worker prints.
+        host: Any = ray.remote(type(f"etude_{worker.component}_{worker.rank}", (Host,), {}))
+        worker.handle = host.options(**on(machine.id), **options).remote(self._environment(worker))
         worker.generation += 1
         worker.starting_since = time.monotonic()
         seat = worker.component, worker.rank, worker.generation, self.board
@@ -176,9 +174,10 @@ class Workers:
         except ray.exceptions.RayError:
             if worker.component == "actor":
                 raise Lost(f"{worker} died") from None
-            self._count(worker, f"{worker} died or hung")
+            ray.kill(worker.handle)  # it may only be out of reach
+            self._count(self._resettled(worker), f"{worker} died or hung")
             warn(f"{worker} died or hung. It is replaced, and its work is done again.")
-            self._launch(self._resettled(worker))
+            self._launch(worker)
             return
         worker.pulse = worker.handle.ping.remote()
         if worker.starting_since is not None:
@@ -207,7 +206,9 @@ class Workers:
                     f"{worker}. Start Ray on it again; the same command then resumes."
                 )
             warn(f"Node {home.node.rank} has died, so {worker} moves to node {place.node}.")
-            worker.place, worker.restarts = place, 0
+            worker.place = place
+            for each in self.of(worker.component):  # they were not to blame
+                each.restarts = 0
         return worker
 
     def progressed(self) -> None:
@@ -216,18 +217,13 @@ class Workers:
 
     def restart_actors(self, reason: Lost) -> None:
         ranks = self.of("actor")
+        for worker in ranks:
+            ray.kill(self._resettled(worker).handle)
         self._count(ranks[0], str(reason))
         warn(f"{str(reason).splitlines()[0][:200]}. The actor restarts from the last checkpoint.")
         for worker in ranks:
-            ray.kill(worker.handle)
-        for worker in ranks:
-            self._launch(self._resettled(worker))
+            self._launch(worker)
 
     def close(self) -> None:
         for handle in (*(worker.handle for worker in reversed(self.all)), self.board):
             ray.kill(handle)
-
-
-def inherited(private: bool) -> dict[str, str]:
-    """Return the driver's variables that workers need: a private Ray has a home of its own."""
-    return {"HOME": os.path.expanduser("~")} if private else {}

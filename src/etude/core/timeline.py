@@ -18,6 +18,8 @@ class Timeline:
     """Each has its thread, its name, and its start and length in seconds of the wall clock."""
     seconds: Counter[str] = field(default_factory=Counter)
     """The total of each name, less the spans inside it."""
+    busy: Counter[str] = field(default_factory=Counter)
+    """The processor time that the process used during each name's spans."""
     counts: Counter[str] = field(default_factory=Counter)
 
 
@@ -42,13 +44,14 @@ def span(name: str) -> Iterator[None]:
         yield
         return
     before, _threads.inside = getattr(_threads, "inside", 0.0), 0.0
-    began = time.time()
+    began, used = time.time(), time.process_time()
     try:
         yield
     finally:
         length = time.time() - began
         timeline.seconds[name] += length - _threads.inside
         _threads.inside = before + length
+        timeline.busy[name] += time.process_time() - used
         timeline.counts[name] += 1
         if timeline.counts[name] <= _KEPT:
             timeline.spans.append((threading.current_thread().name, name, began, length))

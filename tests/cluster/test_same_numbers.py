@@ -1,0 +1,116 @@
+"""A placement changes where the work is done, and not what comes of it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support.cluster import assert_agree, model, placed
+from support.runs import metrics, stop_after, train
+
+import etude
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("shared_ray")]
+
+# 7 environments divide by no number of workers, and their 112 rows by no minibatch.
+UNEVEN = {"env.num_envs": 7, "algorithm.minibatch_size": 37, "eval.episodes": 3}
+PPO = {
+    "collocated ddp": placed(2, actor="0-1", env="0-1"),
+    "disaggregated ddp on one rank": placed(4, actor=0, rollout="1-2", env=3)
+    | {"backend.name": "ddp", "backend.cpu_offload": True},
+    "hybrid fsdp": placed(3, actor="0-1", rollout=2, env="0-1")
+    | {"backend.name": "fsdp", "rollout.pipeline_stages": 2, "backend.micro_batch_size": 18},
+}
+
+
+@pytest.mark.parametrize("name", PPO)
+def test_ppo(name):
+    here = train(UNEVEN | {"out": "here"})
+    there = train(UNEVEN | PPO[name])
+    assert_agree("run", "here", iterations=6)
+    torch.testing.assert_close(model("run"), model("here"), rtol=1e-3, atol=1e-5)
+    assert there.summary["eval"] == here.summary["eval"]
+
+
+GRPO = {
+    "collocated ddp": placed(2, actor="0-1", reward=0) | {"backend.micro_batch_tokens": 30},
+    "disaggregated": placed(4, actor=0, rollout=1, reward="2-3"),
+    "hybrid fsdp": placed(2, actor="0-1", rollout=1, reward=0)
+    | {"backend.name": "fsdp", "rollout.pipeline_stages": 2, "backend.micro_batch_size": 3}
+    | {"backend.activation_checkpointing": True, "cluster.bucket_mb": 0.003},
+}
+
+
+@pytest.mark.parametrize("name", GRPO)
+def test_grpo(grpo, name):
+    uneven = {"algorithm.prompts": 5, "algorithm.minibatch_size": 7, "algorithm.kl_coef": 0.1}
+    here = etude.train("grpo", grpo | uneven | {"out": "here"})
+    there = etude.train("grpo", grpo | uneven | GRPO[name])
+    assert_agree("run", "here", iterations=2)
+    assert model("run").keys() == model("here").keys()
+    assert there.summary["eval_before"] == here.summary["eval_before"]
+    assert Path("run/samples.md").is_file()
+
+
+def test_a_sharded_checkpoint_resumes_on_any_number_of_ranks():
+    settings = UNEVEN | {"backend.name": "fsdp", "eval.episodes": 0, "train.iterations": 8}
+    train(settings | {"out": "here", "backend.name": "single"})
+    train(settings | placed(2, actor="0-1", rollout=0), callbacks=stop_after(2))
+    checkpoint = Path("run/checkpoints/00000002")
+    assert json.loads((checkpoint / "checkpoint.json").read_text())["format"] == 2
+    assert len(list(checkpoint.glob("shard-*.safetensors"))) == 2
+    whole = etude.load(checkpoint).state_dict()
+    torch.testing.assert_close({name: whole[name] for name in model("run")}, model("run"))
+
+    train(settings | placed(3, actor="0-2", rollout=0), callbacks=stop_after(4))
+    train(settings, callbacks=stop_after(6))  # one rank, without Ray
+    train(settings | {"backend.name": "single"})
+    assert_agree("run", "here", iterations=8)
+
+
+def test_compiled_ddp(capfd):
+    train(UNEVEN | {"out": "here"})
+    train(UNEVEN | placed(2, actor="0-1", rollout=0) | {"train.compile": True})
+    assert_agree("run", "here", iterations=3)
+    assert "uncompiled" not in capfd.readouterr().err
+
+
+def test_own_parts_callbacks_offloading_and_the_timeline(capfd):
+    Path("mine").mkdir()
+    Path("mine/__init__.py").write_text("")
+    Path("mine/parts.py").write_text(
+        "import etude\nfrom support.envs import Target\n"
+        "class Mine(etude.PPO):\n"
+        "    def prepare(self, batch, ctx):\n"
+        "        ctx.log('rows', ctx.sum(batch['weight']))\n"
+        "        return super().prepare(batch, ctx)\n"
+    )
+    actions = []
+
+    def watch(line, policy):
+        actions.append(policy.predict([100.0]))
+        return {"seen": len(actions)}
+
+    settings = {"env.id": "mine.parts:Target", "algorithm.name": "mine.parts:Mine"}
+    extra = {"cluster.offload": True, "train.profile": True, "eval.every": 3}
+    train(settings | placed(2, actor="0-1", rollout=0, env=1) | extra, callbacks=[watch])
+    assert [(line["rows"], line["seen"]) for line in metrics()] == [(64, n) for n in range(1, 7)]
+    assert set(actions) <= {5, 6} and Path("run/best/model.safetensors").is_file()
+    assert "Where the time went" in capfd.readouterr().err
+
+    events = json.loads(Path("run/profile.json").read_text())["traceEvents"]
+    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    assert sorted(names.values()) == ["actor 0", "actor 1", "env 0", "rollout 0"]
+    spans = sorted((e["ts"], e["dur"], names[e["pid"]], e["name"]) for e in events if "ts" in e)
+    assert sum(name == "simulate" for *_, name in spans) >= 6 * 16
+    # Whenever the rollout comes onto the device both ranks have left it, and the other way round.
+    present, turns = {"actor 0", "actor 1"}, 0
+    moves = [
+        (t + (d if n == "offload" else 0), who, n) for t, d, who, n in spans if n[-4:] == "load"
+    ]
+    for _, who, name in sorted(moves):
+        if name == "onload":
+            assert not any(other[0] != who[0] for other in present)
+            turns += who == "rollout 0"
+        (present.add if name == "onload" else present.discard)(who)
+    assert turns == 6 + 2
