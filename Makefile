@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo demo-llm test test-extras test-cluster lint benchmark learning
+.PHONY: install demo demo-llm test test-extras test-cluster lint benchmark benchmark-cluster learning
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -47,6 +47,11 @@ lint: .venv/has-dev
 benchmark: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/memory.py
+
+benchmark-cluster: .venv/has-dev
+	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/learning.py ppo-cartpole ppo-window --staleness 2
 
 learning: .venv/has-dev
 	$(BIN)/python benchmarks/learning.py

@@ -43,6 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=list(MARKS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--staleness", type=int, default=0)
     arguments, missed = parser.parse_args(), []
     for recipe in arguments.recipes:
         score, mark, combine = MARKS[recipe]
@@ -51,6 +52,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as out:
                 started = time.monotonic()
                 settings = {"seed": seed, "out": out, "log.progress": False, "eval.video": False}
+                settings["train.max_staleness"] = arguments.staleness
                 summary = etude.train(recipe, settings).summary
                 print(f"{recipe} seed {seed}, {time.monotonic() - started:.0f} s")
                 print(f"  before: {describe(summary['eval_before'])}")

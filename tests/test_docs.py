@@ -10,6 +10,9 @@ import pytest
 from support.runs import metrics
 
 import etude
+from etude.cluster.placement import Node, place
+from etude.core.recipe import read_recipe
+from etude.run.job import Job
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,6 +71,16 @@ def test_own_algorithm_is_short_has_a_setting_and_learns_compiled():
     assert etude.evaluate("runs/awr")["reward"] > 300
 
 
+@pytest.mark.ray
+def test_the_cluster_page():
+    output = run_page("docs/cluster.md")
+    assert "actor: 2 processes" in output and "component_placement:" in output
+    assert max(line["max_staleness"] for line in metrics("runs/stale")) <= 2
+    config = Job(read_recipe("three-nodes.yaml")).recipe.cluster
+    places = place(config, [Node(rank, 8, "cuda", 4) for rank in range(3)])
+    assert {name: len(held) for name, held in places.items()} == dict.fromkeys(places, 8)
+
+
 def test_the_api_page_runs_and_lists_every_public_name():
     run_page("docs/api.md")
     text = (ROOT / "docs/api.md").read_text()
@@ -79,5 +92,7 @@ def test_the_api_page_runs_and_lists_every_public_name():
 def test_links_and_named_files_exist(page):
     text = page.read_text()
     paths = [page.parent / link for link in re.findall(r"\]\((?!http|#)([^)#]+)", text)]
-    paths += [ROOT / path for path in re.findall(r"`((?:tests|benchmarks|src)/[\w/.]+)", text)]
+    paths += [
+        ROOT / path for path in re.findall(r"`((?:tests|benchmarks|examples|src)/[\w/.]+)", text)
+    ]
     assert [path for path in paths if not path.exists()] == []

@@ -117,7 +117,7 @@ class ParallelStep(Step):
 class ParallelBackend(SingleBackend):
     """Takes the very optimiser steps that one rank would, on the rows that this one has of each."""
 
-    Step = ParallelStep
+    step_class = ParallelStep
     rows = 0
 
     def _place(self) -> None:

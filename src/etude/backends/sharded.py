@@ -71,7 +71,7 @@ def _copied(method: Any, *arguments: Any, **options: Any) -> Any:
 class ShardedBackend(ParallelBackend):
     """Takes a policy with or without its weights. `load_initial` fills in those that it lacks."""
 
-    Step = ShardedStep
+    step_class = ShardedStep
 
     def _place(self) -> None:
         if self.runtime.compile:

@@ -29,7 +29,7 @@ _SCORE_ROWS = 2048  # passes without gradient keep no activations, so they can t
 class SingleBackend(Backend):
     """Also serves as the algorithm's `Context`, and as the base of the backends with more ranks."""
 
-    Step: ClassVar[type[Step]] = Step
+    step_class: ClassVar[type[Step]] = Step
 
     def __init__(
         self,
@@ -57,7 +57,8 @@ class SingleBackend(Backend):
             self.runtime = replace(runtime, compile=False)
         self._place()
         self.steps = {
-            name: self.Step(name, update, self) for name, update in algorithm.updates().items()
+            name: self.step_class(name, update, self)
+            for name, update in algorithm.updates().items()
         }
         covered = {name for step in self.steps.values() for name in step.update.trains}
         for name in self.declared.keys() - covered - {"policy"}:

@@ -145,7 +145,7 @@ class ActorRank(Learner):
         self._outbox.empty()
 
     def _write_checkpoint(self, checkpoints: Checkpoints, state: dict[str, Any]) -> None:
-        ranks, folder, known = self.ranks, None, {}
+        ranks, folder, known = self.ranks, None, dict[str, str]()
         with contextlib.ExitStack() as finishing:
             if ranks.rank == 0:
                 writing = checkpoints.writing(state, self.job.recipe.train.keep)

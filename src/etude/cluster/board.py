@@ -5,10 +5,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-import ray
 
-
-@ray.remote(max_concurrency=100_000)
 class Board:
     """Keeps the newest value of each key. It sees addresses and references, never tensors."""
 

@@ -58,7 +58,7 @@ class Brief:
                 kind: {n: _packed(f"The {kind} '{n}'", p) for n, p in parts.items() if n in texts}
                 for kind, parts in registry.registered().items()
             },
-            spec and _packed(f"The environment {spec.id}", spec),
+            _packed(f"The environment {spec.id}", spec) if spec else None,
             {name: os.environ[name] for name in registry.EXTENSIONS if name in os.environ},
         )
 

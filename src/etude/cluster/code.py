@@ -100,4 +100,4 @@ def scratch() -> str:
     """Return Ray's folder on this node, which goes with the cluster even if a worker is killed."""
     import ray
 
-    return str(ray._private.worker._global_node.get_session_dir_path())  # type: ignore[union-attr]
+    return str(ray._private.worker._global_node.get_session_dir_path())

@@ -58,7 +58,7 @@ def _keep() -> None:
         import ray
 
         options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
-        context = ray.init("local", _temp_dir=folder, **options)  # type: ignore[arg-type]
+        context = ray.init("local", _temp_dir=folder, **options)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         print(context.address_info["gcs_address"], file=answer, flush=True)
         sys.stdin.read()

@@ -78,7 +78,7 @@ def _measure(job: Job, compiled: float) -> Profile:
     brief = config.model_copy(update={"rollout_steps": min(turns, _TURNS)}) if steps else config
     large = units if steps else min(units, _GROUPS)
     names = ("act", "simulate") if steps else ("generate", "score")
-    seen = []
+    seen: list[tuple[int, timeline.Timeline]] = []
     for size in (max(1, large // 2) if divisible else large, large):
         with contextlib.closing(task.build_source(brief, range(size))) as source:
             if steps or not seen:

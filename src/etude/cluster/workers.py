@@ -59,7 +59,8 @@ class Workers:
     ) -> None:
         self.config, self.machines = config, machines
         self._brief, self._supplies = ray.put(brief), ray.put(supplies)
-        self.board = Board.options(**on(ray.get_runtime_context().get_node_id())).remote()  # type: ignore[attr-defined]
+        here = on(ray.get_runtime_context().get_node_id())
+        self.board = ray.remote(Board).options(**here, max_concurrency=100_000).remote()
         self._board_pulse = self.board.losses.remote("")
         self.all = [
             _Worker(name, rank, place)

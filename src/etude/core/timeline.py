@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,9 +16,9 @@ _KEPT = 20_000  # spans of each name; later ones only add to the totals
 class Timeline:
     spans: list[tuple[str, str, float, float]] = field(default_factory=list)
     """Each has its thread, its name, and its start and length in seconds of the wall clock."""
-    seconds: Counter[str] = field(default_factory=Counter)
+    seconds: defaultdict[str, float] = field(default_factory=functools.partial(defaultdict, float))
     """The total of each name, less the spans inside it."""
-    busy: Counter[str] = field(default_factory=Counter)
+    busy: defaultdict[str, float] = field(default_factory=functools.partial(defaultdict, float))
     """The processor time that the process used during each name's spans."""
     counts: Counter[str] = field(default_factory=Counter)
 

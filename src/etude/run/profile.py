@@ -33,7 +33,7 @@ def where_time_went(timelines: dict[str, Timeline]) -> str:
         by_component.setdefault(worker.split()[0], []).append(timeline)
     lines = ["Where the time went, in seconds for each process:"]
     for component, parts in by_component.items():
-        seconds: Counter[str] = sum((part.seconds for part in parts), Counter())
+        seconds: Counter[str] = sum((Counter(part.seconds) for part in parts), Counter())
         total = sum(seconds.values())
         spent = [
             f"{name} {value / len(parts):.2f} ({value / total:.0%})"
