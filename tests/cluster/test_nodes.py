@@ -101,6 +101,9 @@ def test_a_job_spans_two_nodes_and_outlives_one(hosts, ray_variables, monkeypatc
     report = first.run("etude", "doctor", **ray_variables)[1]
     assert f"node 0       {first.address}" in report and f"node 1       {second.address}" in report
 
+    status, output = first.run(*command, "cluster.component_placement.actor=1", **variables)
+    assert status == 2 and "does not see" in output, output
+
     # The second node's shard goes to the first, and comes back on resuming.
     status, output = first.run(*command, "train.max_time=1s", **variables)
     assert status == 75, output

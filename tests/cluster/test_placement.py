@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from etude.cluster.placement import Node, Place, describe, mode, place, relocate
+from etude.cluster.placement import Node, Place, describe, mode, place, relocate, require_one_group
 from etude.core.config import Config, fields, text_keys, validate
 from etude.core.errors import InputError
 from etude.core.recipe import Draft, parse_arguments, read_recipe, to_yaml
@@ -495,3 +495,24 @@ def test_modes(placement, wanted):
 def test_a_description_stays_short(spec, nodes, wanted):
     places = place(cluster({"actor": spec}, num_nodes=len(nodes)), nodes)
     assert describe(places) == f"actor: {wanted}\nrollout: {wanted}"
+
+
+def test_with_nothing_placed_a_run_takes_no_more_than_it_can_use():
+    assert len(place(cluster(), [Node(0, 64)], most=8)["rollout"]) == 8
+    assert len(place(cluster({"actor": "all"}), [Node(0, 64)], most=8)["actor"]) == 64
+
+
+@pytest.mark.parametrize("spec", ["0-1:0-3", {"node_group": "node", "placement": "0:0-1"}])
+def test_actor_ranks_may_share_a_core_but_not_an_accelerator(spec):
+    config = cluster({"actor": spec})
+    require_one_group(place(config, gpus(0))["actor"], gpus(0))
+    with pytest.raises(InputError, match="2 actor processes compute on device 0 of node 0"):
+        require_one_group(place(config, gpus(2))["actor"], gpus(2))
+
+
+def test_a_rank_does_not_move_onto_the_device_of_another():
+    lost, alive = Place(0, "device", (0,)), gpus(0, 2)[1:]
+    ranks, rollouts = [Place(1, "device", (0,))], [Place(1, "device", (1,))] * 2
+    config = cluster(num_nodes=2)
+    assert relocate(lost, config, alive, ranks + rollouts, "nvidia", ranks) == rollouts[0]
+    assert relocate(lost, config, alive, [], "nvidia", ranks + rollouts) is None

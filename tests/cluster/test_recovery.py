@@ -52,7 +52,7 @@ def test_stale_batches_are_neither_lost_nor_taken_twice():
     assert 0 < max(line["max_staleness"] for line in metrics()) <= 2
 
 
-def test_a_reward_worker_that_dies_or_hangs_in_the_middle_of_a_call(grpo):
+def test_a_reward_worker_dies_or_hangs_in_a_call_and_a_sharded_rank_restarts(grpo):
     def reward(completion, row):
         import time
 
@@ -65,9 +65,12 @@ def test_a_reward_worker_that_dies_or_hangs_in_the_middle_of_a_call(grpo):
     def plant(line, policy):
         Path({1: "die", 2: "hang"}.get(line["iteration"], "nothing")).touch()
 
+    # The rank that restarts must still take the starting model for its reference.
+    grpo |= {"algorithm.kl_coef": 0.1, "train.checkpoint_every": 2}
     etude.train("grpo", grpo | {"out": "here"}, reward=reward)
-    cluster = placed(reward=0) | {"cluster.timeout": "2s"}
-    etude.train("grpo", grpo | cluster, reward=reward, callbacks=[plant])
+    cluster = placed(reward=0) | {"cluster.timeout": "2s", "backend.name": "fsdp"}
+    callbacks = [plant, strikes({3: ("actor 0", KILL)})]
+    etude.train("grpo", grpo | cluster, reward=reward, callbacks=callbacks)
     assert_agree("run", "here", iterations=4)
     assert not Path("die").exists() and not Path("hang").exists()
 
@@ -87,18 +90,31 @@ def test_an_error_in_the_environment_arrives_once(capfd):
     assert "planted" not in output and "replaced" not in output
 
 
-def test_an_error_on_one_rank_does_not_leave_the_other_waiting():
+def test_an_error_on_one_rank_ends_the_other_and_closes_the_environments():
+    class Noting(Target):
+        def close(self):
+            Path("closed").touch()
+
     class Faulty(etude.PPO):
         def prepare(self, batch, ctx):
             if batch["env"][0] > 0:
+                Path("closed").unlink(missing_ok=True)
                 raise KeyError("planted")
             return super().prepare(batch, ctx)
 
     with pytest.raises(etude.EtudeError, match=r"(?s)^actor rank 1 raised.*KeyError: 'planted'"):
-        train(placed(2, actor="0-1", rollout=0), algorithm=Faulty)
+        train(placed(2, actor="0-1", rollout=0), algorithm=Faulty, env=Noting)
+    assert Path("closed").exists()
 
 
 def test_bad_input_that_only_a_worker_can_see_leaves_no_run():
     with pytest.raises(etude.InputError, match=r"Did you mean 'CartPole-v1'.*\(In env rank 0"):
         train(placed(env=0) | {"env.id": "CartPol-v1"})
     assert not Path("run").exists()
+
+
+def test_an_interpreter_that_is_not_there():
+    setup = [{"node_ranks": 0, "python_interpreter_path": "/no/python"}]
+    groups = [{"label": "sim", "node_ranks": 0, "env_configs": setup}]
+    with pytest.raises(etude.InputError, match=r"On node 0 .* /no/python can't run Etude"):
+        train({"cluster.node_groups": groups})

@@ -1,6 +1,8 @@
 """A placement changes where the work is done, and not what comes of it."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -114,3 +116,36 @@ def test_own_parts_callbacks_offloading_and_the_timeline(capfd):
             turns += who == "rollout 0"
         (present.add if name == "onload" else present.discard)(who)
     assert turns == 6 + 2
+
+
+SCRIPT = """
+import sys
+import gymnasium as gym, numpy as np
+import etude
+
+class Large(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (400_000,)), gym.spaces.Discrete(2)
+    zebra, aardvark = 1, 2
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(400_000, np.float32), {}
+
+    def step(self, action):
+        return self.reset()[0], float(action), False, False, {}
+
+    def close(self):
+        open(f"closed-{'ray' in sys.modules}", "w").close()
+
+settings = {"env.num_envs": 8, "algorithm.rollout_steps": 2, "algorithm.epochs": 1, "out": "run"}
+settings |= {"policy.hidden": [2], "eval.episodes": 0, "rollout.pipeline_stages": 2}
+etude.train("ppo", settings | {"train.iterations": 1}, env=Large)
+cluster = {"train.iterations": 3, "cluster.component_placement.env": 0, "cluster.timeout": "5s"}
+etude.train("ppo", settings | cluster, env=Large)
+"""
+
+
+def test_a_script_s_own_class_resumes_on_a_cluster_with_observations_that_fill_a_socket():
+    Path("script.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert done.returncode == 0 and "after iteration 1." in done.stderr, done.stderr
+    assert "replaced" not in done.stderr and Path("closed-True").exists()

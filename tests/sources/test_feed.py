@@ -1,13 +1,17 @@
 """Batches that are collected in parts, in stages, or ahead of learning."""
 
 import contextlib
+import json
+import signal
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from support.cluster import assert_agree, until
 from support.envs import ODD_OBSERVATIONS, Spaces, Target
+from support.networks import Follower, Plain
 from support.runs import QUICK, assert_same_run, metrics, stop_after, train
 
 import etude
@@ -91,8 +95,6 @@ def test_stages_change_nothing_but_rounding_and_resume(env):
 
 
 def test_one_stage_steps_while_the_policy_acts_for_the_other():
-    from support.networks import Plain
-
     meeting, met = threading.Barrier(2, timeout=20), []
 
     class Env(Target):
@@ -153,3 +155,26 @@ def test_stale_grpo_learns(grpo):
 def test_an_error_in_the_collecting_thread_is_raised():
     with pytest.raises(ZeroDivisionError, match="planted"):
         train({"train.max_staleness": 1}, env=lambda: Target("raise"))
+
+
+def test_a_policy_that_is_an_average_reaches_the_copy_that_acts():
+    settings = {"algorithm.lr": 0.03, "algorithm.rollout_steps": 32}
+    train(settings | {"out": "one"}, algorithm=Follower)
+    train(settings | {"backend.name": "fsdp"}, algorithm=Follower)
+    assert_agree("run", "one", iterations=6)
+
+
+def test_a_reward_that_keeps_time_by_a_signal_works_with_staleness(grpo):
+    def reward(completion, row):
+        signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN))
+        return len(completion)
+
+    assert etude.train("grpo", grpo | {"train.max_staleness": 1}, reward=reward).finished
+
+
+def test_the_timeline_of_a_run_in_one_process(capsys):
+    train({"train.profile": True, "train.max_staleness": 1})
+    events = json.loads(Path("run/profile.json").read_text())["traceEvents"]
+    threads = {e["name"]: e["tid"] for e in events if e["ph"] == "X"}
+    assert threads["act"] == threads["simulate"] != threads["update"]
+    assert "Where the time went" in capsys.readouterr().err

@@ -1,5 +1,9 @@
+import copy
+
 import torch
 from torch import nn
+
+import etude
 
 
 class Plain(nn.Module):
@@ -45,3 +49,26 @@ class ColumnValue(Plain):
     def evaluate(self, obs, action):
         outputs = super().evaluate(obs, action)
         return outputs | {"value": outputs["value"][:, None]}
+
+
+class Follower(etude.PPO):
+    """The policy is the average of a copy that is trained. A critic learns half as often."""
+
+    def models(self, policy):
+        return {
+            "policy": etude.Model(policy, "averaged", follows="online", rate=0.5),
+            "online": etude.Model(copy.deepcopy(policy)),
+            "critic": etude.Model(nn.Linear(4, 1)),
+        }
+
+    def updates(self):
+        def act(models, rows):
+            return models["online"].evaluate(rows["obs"], rows["action"])
+
+        def judge(models, rows):
+            return {"error": models["critic"](rows["obs"])[:, 0] - rows["return"]}
+
+        return {
+            "policy": etude.Update(self.loss, act, ["online"]),
+            "critic": etude.Update(lambda out, _: out["error"] ** 2, judge, ["critic"], period=2),
+        }

@@ -165,7 +165,9 @@ class SingleBackend(Backend):
         return {name: sum(logged[name]) / len(logged[name]) for name in order}
 
     def _policy_weights(self) -> dict[str, Tensor]:
-        return weights(self.policy, frozen=False)
+        averaged = (model.module for model in self.declared.values() if model.role == "averaged")
+        moving = {id(p) for module in averaged for p in module.parameters()}
+        return weights(self.policy, frozen=not moving.isdisjoint(map(id, self.policy.parameters())))
 
     def published(self) -> dict[str, Tensor]:
         """Return this rank's part of what acting needs: the policy's weights that can change."""

@@ -1,6 +1,7 @@
 """The `actor` component on a cluster: a `Learner` whose rollouts and fellow ranks are elsewhere."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from etude.cluster import files, line
+from etude.cluster.brief import INTERFACES
 from etude.cluster.code import scratch
 from etude.cluster.host import Seat
 from etude.cluster.rollout import Facts, RemoteRollouts, fetched
@@ -32,7 +34,7 @@ def _form_group(seat: Seat, size: int, device: torch.device) -> None:
     held = (
         n for n, given in psutil.net_if_addrs().items() if address in (a.address for a in given)
     )
-    named = os.environ.get("ETUDE_COMM_NET_DEVICES") or os.environ.get("RLINF_COMM_NET_DEVICES")
+    named = next(filter(None, map(os.environ.get, INTERFACES)), None)
     if interface := named or next(held, None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if (named or address == "127.0.0.1") and (variable := devices.of_device(device).interface):
@@ -166,9 +168,9 @@ class ActorRank(Learner):
         while True:
             sizes, copied = self._ask("write", method, *arguments), True
             if self.ranks.rank == 0:
-                channel = self.feed.channels[0]
+                read = functools.partial(self.feed.channels[0].ask, "read")
                 try:
-                    files.copy(sizes, lambda *at: channel.send("read", *at).result(), folder)  # noqa: B023
+                    files.copy(sizes, read, folder)
                 except files.Gone:  # with the worker that had them
                     copied = False
             if self.ranks.from_first(copied):
@@ -205,6 +207,3 @@ class ActorRank(Learner):
                 key=lambda item: (item[0].split()[0], int(item[0].split()[1]), len(item[1].spans)),
             )
         )
-
-    def close(self) -> None:
-        self.source.close()

@@ -1,7 +1,8 @@
 """Where a run's processes find each other, and the references to each other's weights."""
 
 import asyncio
-from collections import Counter
+import math
+import time
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,7 +14,7 @@ class Board:
         self._posted: dict[Hashable, tuple[int, Any]] = {}
         self._waiting: dict[Hashable, asyncio.Event] = {}
         self._rounds: dict[Hashable, tuple[dict[int, Any], asyncio.Event]] = {}
-        self._losses: Counter[str] = Counter()
+        self._lost_at: dict[str, float] = {}
 
     async def post(self, key: Hashable, generation: int, value: Any) -> None:
         if generation >= self._posted.get(key, (0,))[0]:
@@ -37,7 +38,9 @@ class Board:
         await complete.wait()
         return [value for rank in range(size) for value in given[rank]]
 
-    async def losses(self, component: str, more: int = 0) -> int:
-        """Count the processes of a component that their callers have given up on."""
-        self._losses[component] += more
-        return self._losses[component]
+    async def note_loss(self, component: str) -> None:
+        """A caller has given up on one of the component's processes."""
+        self._lost_at[component] = time.monotonic()
+
+    async def seconds_since_loss(self, component: str) -> float:
+        return time.monotonic() - self._lost_at.get(component, -math.inf)

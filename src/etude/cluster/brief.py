@@ -17,6 +17,27 @@ from etude.core.tree import leaves
 if TYPE_CHECKING:
     from etude.run.job import Job
 
+INTERFACES = ("ETUDE_COMM_NET_DEVICES", "RLINF_COMM_NET_DEVICES")
+
+
+def _texts(job: "Job") -> list[str]:
+    return [value for value in leaves(job.settings()) if isinstance(value, str)]
+
+
+def _registered(job: "Job") -> dict[str, dict[str, Any]]:
+    texts = _texts(job)
+    return {
+        kind: {name: part for name, part in parts.items() if name in texts}
+        for kind, parts in registry.registered().items()
+    }
+
+
+def sent_objects(job: "Job") -> list[Any]:
+    """Return the parts that go to the workers as objects rather than by name."""
+    spec = gym.registry.get(job.settings().get("env", {}).get("id"))
+    registered = (part for parts in _registered(job).values() for part in parts.values())
+    return [*job.task.given.values(), *registered, getattr(spec, "entry_point", None)]
+
 
 def _packed(what: str, part: Any) -> bytes:
     try:
@@ -39,11 +60,13 @@ class Brief:
     registered: dict[str, dict[str, bytes]]
     gym_spec: bytes | None
     extensions: dict[str, str]
+    defaults: dict[str, str]
+    """Variables of the driver's, for the nodes that have none of their own."""
 
     @classmethod
     def of(cls, job: "Job", sizes: dict[str, int], offload: bool) -> "Brief":
         settings = job.settings()
-        texts = [value for value in leaves(settings) if isinstance(value, str)]
+        texts = _texts(job)
         modules = [registry.module_name(text.partition(":")[0]) for text in texts if ":" in text]
         spec = gym.registry.get(settings.get("env", {}).get("id"))
         entry = getattr(spec, "entry_point", None)
@@ -55,11 +78,12 @@ class Brief:
             Code.gather([*modules, *map(registry.module_name, registry.extension_modules())]),
             {kind: _packed(f"{kind}=", part) for kind, part in job.task.given.items()},
             {
-                kind: {n: _packed(f"The {kind} '{n}'", p) for n, p in parts.items() if n in texts}
-                for kind, parts in registry.registered().items()
+                kind: {name: _packed(f"The {kind} '{name}'", p) for name, p in parts.items()}
+                for kind, parts in _registered(job).items()
             },
             _packed(f"The environment {spec.id}", spec) if spec else None,
             {name: os.environ[name] for name in registry.EXTENSIONS if name in os.environ},
+            {name: os.environ[name] for name in INTERFACES if name in os.environ},
         )
 
     def unpack(self, kinds: Iterable[str]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ Places = dict[str, list[Place]]
 def supervise(session: Session) -> Result:
     job, address = session.job, running_address()
     supplies = job.task.read_files()
+    job.settle(job.task.absolute_paths())
     with session.signals.installed(), _machines(job, address) as machines:
 
         def start(places: Places) -> Any:
@@ -48,18 +49,15 @@ def supervise(session: Session) -> Result:
         for name in places.keys() & {"env", "reward"} - {job.task.helper}:
             warn(f"This recipe has no {name} component, so its placement is not used.")
             del places[name]
-        session.say(f"Placement, {placement.mode(places)}:\n{placement.describe(places)}")
         job.choose_backend(len(places["actor"]))
+        session.say(f"Placement, {placement.mode(places)}:\n{placement.describe(places)}")
         with start(places) as workers:
             trainer = RemoteTrainer(workers, session)
             while True:
                 try:
-                    result = session.run(trainer)
+                    return session.run(trainer)
                 except Lost as reason:
                     workers.restart_actors(reason)
-                    continue
-                trainer.close()
-                return result
 
 
 def _profile(workers: Workers) -> Profile:
@@ -93,15 +91,13 @@ def _machines(job: Job, address: str | None) -> Iterator[list[Machine]]:
 
 
 def _place(job: Job, machines: Sequence[Machine]) -> Places:
-    places = placement.place(job.recipe.cluster, [machine.node for machine in machines])
-    kinds = {
-        machines[p.node].node.accelerator if p.kind != "cpu" else "cpu" for p in places["actor"]
-    }
-    if len(kinds) > 1:
-        raise InputError(
-            f"The actor's processes are on {' and '.join(sorted(kinds))} devices, which share no "
-            "collectives. Place it in a node group of one kind."
-        )
+    nodes = [machine.node for machine in machines]
+    places = placement.place(job.recipe.cluster, nodes, job.task.units())
+    job.require_backend_for(len(places["actor"]))
+    _offloads(job, places)
+    job.task.require_units_for({name: len(held) for name, held in places.items()})
+    if job.recipe.device != "cpu":
+        placement.require_one_group(places["actor"], nodes)
     return places
 
 

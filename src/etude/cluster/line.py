@@ -14,6 +14,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Pipe, answer_challenge, deliver_challenge
 from typing import Any
@@ -24,6 +25,8 @@ import ray
 from etude.cluster.host import Lost, Seat, outcome
 from etude.cluster.peer import Peer
 from etude.core import timeline
+
+_BUFFERED = 2**14  # bytes that a socket takes without waiting for its reader
 
 
 def listening() -> socket.socket:
@@ -40,17 +43,20 @@ def _connection(plug: socket.socket) -> Connection:
 
 
 def serve(seat: Seat, session: Callable[[], Any]) -> None:
-    """Answer calls for ever, each connection's with a `session()` of its own."""
+    """Answer calls until the run ends, each connection's with a `session()` of its own."""
     listener, key = listening(), os.urandom(32)
-    arrivals: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+    arrivals: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
     bell, rope = Pipe(duplex=False)
+
+    def announce(arrival: Connection | None) -> None:
+        arrivals.put(arrival)
+        os.write(rope.fileno(), b".")
 
     def admit(plug: socket.socket) -> None:
         with plug, contextlib.suppress(OSError, EOFError, AuthenticationError, AssertionError):
             deliver_challenge(connection := _connection(plug), key)
             answer_challenge(connection, key)
-            arrivals.put(connection)
-            os.write(rope.fileno(), b".")
+            announce(connection)
 
     def accept() -> None:
         while True:
@@ -58,36 +64,51 @@ def serve(seat: Seat, session: Callable[[], Any]) -> None:
 
     threading.Thread(target=accept, daemon=True).start()
     seat.post((seat.component, seat.rank, "line"), (listener.getsockname()[:2], key))
+    ending = seat.board.read.remote("closing", 0)
+    ending.future().add_done_callback(lambda _: announce(None))
     selector = selectors.DefaultSelector()
     selector.register(bell, selectors.EVENT_READ)
-    while True:
+    while selector.get_map():
         for ready, _ in selector.select():
-            connection: Any = ready.fileobj
-            if connection is bell:
+            if ready.fileobj is bell:
                 os.read(bell.fileno(), 1)
-                selector.register(arrivals.get(), selectors.EVENT_READ, session())
-            elif not _answer(seat, connection, ready.data):
-                selector.unregister(connection)
-                connection.close()
+                if (arrival := arrivals.get()) is None:  # those that are left will hang up
+                    selector.unregister(bell)
+                else:
+                    selector.register(arrival, selectors.EVENT_READ, _Caller(arrival, session()))
+            elif not ready.data.answer(seat):
+                selector.unregister(ready.fileobj)
                 ready.data.close()
 
 
-def _answer(seat: Seat, connection: Connection, session: Any) -> bool:
-    try:
-        request = connection.recv_bytes()
-    except (OSError, EOFError):
-        return False
-    try:
-        method, *arguments = pickle.loads(request)
-        result = timeline.stop() if method == "timeline" else getattr(session, method)(*arguments)
-        reply = (pickle if method == "step" else cloudpickle).dumps(result, 5)
-    except BaseException as error:
-        reply = pickle.dumps(seat.failure(error))
-    try:
-        connection.send_bytes(reply)
-    except OSError:
-        return False
-    return True
+class _Caller:
+    def __init__(self, connection: Connection, session: Any) -> None:
+        self.connection, self.session = connection, session
+        self._sender = ThreadPoolExecutor(1, "reply")
+
+    def answer(self, seat: Seat) -> bool:
+        """Return False if it has hung up."""
+        try:
+            request = self.connection.recv_bytes()
+        except (OSError, EOFError):
+            return False
+        try:
+            method, *arguments = pickle.loads(request)
+            call = timeline.stop if method == "timeline" else getattr(self.session, method)
+            reply = (pickle if method == "step" else cloudpickle).dumps(call(*arguments), 5)
+        except BaseException as error:
+            reply = pickle.dumps(seat.failure(error))
+        if len(reply) > _BUFFERED:  # its process may first be waiting for another line's reply
+            self._sender.submit(self.connection.send_bytes, reply)
+        else:
+            with contextlib.suppress(OSError):
+                self.connection.send_bytes(reply)
+        return True
+
+    def close(self) -> None:
+        self._sender.shutdown()
+        self.connection.close()
+        self.session.close()
 
 
 class Line:

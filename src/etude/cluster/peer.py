@@ -11,6 +11,7 @@ from etude.cluster.host import Lost, Seat
 from etude.core.config import seconds
 
 _FIRST_CALL = 60  # times the timeout, as a first call may load and compile
+_UNEVEN = ("evaluate", "write")  # how long one took says little about the next
 
 
 class Peer:
@@ -38,7 +39,8 @@ class Peer:
 
     def limit(self, method: str) -> float:
         usual = max(self.timeout, 10 * self._slowest.get(method, 0.0))
-        return usual if self._heard and method in self._slowest else max(usual, self.longest)
+        known = self._heard and method in self._slowest and method not in _UNEVEN
+        return usual if known else max(usual, self.longest)
 
     def answered(self, method: str, began: float) -> None:
         self._heard = True
@@ -48,7 +50,7 @@ class Peer:
         if generation == self.generation and self.handle is not None:
             if hung:  # it may only have been slow, so the next gets twice as long
                 self._slowest[method] = self.limit(method) / 5
-            self.seat.board.losses.remote(self.component, 1)
+            self.seat.board.note_loss.remote(self.component)
             ray.kill(self.handle)
             self.generation, self.handle = generation + 1, None
         return Lost(f"{self.component} rank {self.rank} {'hung' if hung else 'died'}")

@@ -28,8 +28,14 @@ class Place:
     """The labels that it was placed in."""
 
 
-def place(config: ClusterConfig, nodes: Sequence[Node]) -> dict[str, list[Place]]:
-    """Return each component's places by process rank. Nodes beyond num_nodes are left spare."""
+def place(
+    config: ClusterConfig, nodes: Sequence[Node], most: int | None = None
+) -> dict[str, list[Place]]:
+    """Return each component's places by process rank. Nodes beyond num_nodes are left spare.
+
+    Args:
+        most: How many resources to take if the recipe places nothing.
+    """
     if config.component_placement == "auto":
         raise ValueError("component_placement=auto must be resolved before anything is placed.")
     by_rank = {node.rank: node for node in nodes}
@@ -49,7 +55,7 @@ def place(config: ClusterConfig, nodes: Sequence[Node]) -> dict[str, list[Place]
             Place(p.node, p.kind, () if p.kind == "node" else tuple(p.slots), entry.groups)
             for p in lay_out(entry, pools)
         ]
-        places |= dict.fromkeys(entry.names, held)
+        places |= dict.fromkeys(entry.names, held if config.component_placement else held[:most])
     places.setdefault("rollout", places["actor"])
     return {name: list(places[name]) for name in COMPONENTS if name in places}
 
@@ -57,6 +63,23 @@ def place(config: ClusterConfig, nodes: Sequence[Node]) -> dict[str, list[Place]
 def slots(config: ClusterConfig, nodes: Sequence[Node]) -> list[Place]:
     """Return a place on each of the resources that a placement without node_group counts."""
     return place(config.model_copy(update={"component_placement": None}), nodes)["actor"]
+
+
+def require_one_group(ranks: Sequence[Place], nodes: Sequence[Node]) -> None:
+    """Refuse actor ranks between which no collective could run."""
+    kinds = {"cpu" if p.kind == "cpu" else nodes[p.node].accelerator for p in ranks}
+    if len(kinds) > 1:
+        raise InputError(
+            f"The actor's processes are on {' and '.join(sorted(kinds))} devices, which share no "
+            "collectives. Place it in a node group of one kind."
+        )
+    used = Counter((p.node, p.slots[0] if p.kind == "device" else 0) for p in ranks)
+    (node, device), count = used.most_common(1)[0]
+    if count > 1 and kinds != {"cpu"}:
+        raise InputError(
+            f"{count} actor processes compute on device {device} of node {node}, and collectives "
+            "need a device for each. Place one on each device, or set device=cpu."
+        )
 
 
 def _pools(config: ClusterConfig, label: str, by_rank: Mapping[int, Node]) -> list[Pool]:
@@ -80,21 +103,32 @@ def relocate(
     alive: Sequence[Node],
     taken: Sequence[Place],
     accelerator: str,
+    apart_from: Sequence[Place] = (),
 ) -> Place | None:
-    """Return the least used place like one whose node has died, or None if there is none."""
+    """Return the least used place like one whose node has died, or None if there is none.
+
+    It shares no accelerator with the places `apart_from`.
+    """
     if lost.kind == "hardware":
         return None
     if lost.groups and not set(lost.groups) & set(RESERVED):
         labels = [g for g in lost.groups if lost.kind != "device" or _counts_devices(config, g)]
         alive = [node for node in alive if any(node.rank in config.members(g) for g in labels)]
+    barred = {(p.node, slot) for p in apart_from if p.kind == "device" for slot in p.slots}
+
+    def free(node: Node) -> list[int]:
+        if lost.kind == "device":
+            return [slot for slot in range(node.devices) if (node.rank, slot) not in barred]
+        return list(range(config.cpu_slots or node.cpus))
+
     if lost.kind == "device":
-        alive = [n for n in alive if n.accelerator == accelerator and n.devices >= len(lost.slots)]
+        alive = [n for n in alive if n.accelerator == accelerator]
+        alive = [n for n in alive if len(free(n)) >= len(lost.slots)]
     users = Counter((p.node, slot) for p in taken if p.kind == lost.kind for slot in p.slots)
     processes = Counter(p.node for p in taken)
 
     def best_on(node: Node) -> Place:
-        count = node.devices if lost.kind == "device" else config.cpu_slots or node.cpus
-        slots = sorted(range(count), key=lambda slot: users[node.rank, slot])[: len(lost.slots)]
+        slots = sorted(free(node), key=lambda slot: users[node.rank, slot])[: len(lost.slots)]
         return Place(node.rank, lost.kind, tuple(sorted(slots)), lost.groups)
 
     def crowding(new: Place) -> tuple[float, int, int, int]:

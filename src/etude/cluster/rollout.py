@@ -15,7 +15,6 @@ from etude.cluster.host import Lost, RankLost, Seat, outcome
 from etude.cluster.peer import Peer
 from etude.cluster.reward import RemoteScorer
 from etude.core import partition, seeds, shards, store, timeline
-from etude.core.errors import InputError
 from etude.core.rng import seed_globals
 from etude.run.fingerprint import code_fingerprints
 from etude.run.rollouts import Rollouts
@@ -63,15 +62,10 @@ class RolloutWorker:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(job.running())
         generator = torch.get_rng_state()
-        for component in ("actor", "rollout"):
-            if sizes[component] > task.units():
-                raise InputError(
-                    f"{component} has {sizes[component]} processes, and {task.units_key}="
-                    f"{task.units()} leaves some of them nothing. Raise it, or place fewer."
-                )
+        task.require_units_for(sizes)
         units = partition.evenly(range(task.units()), sizes["rollout"])[seat.rank]
         self.rollouts = Rollouts(task, units, seat.brief.offload)
-        self._outbox = files.Outbox()
+        self._outbox, self._pristine = files.Outbox(), True
         if seat.rank == 0:
             own = task.remote.fingerprints if task.remote else code_fingerprints(task.own_code())
             decided = {k: v for k, v in job.settled.items() if k not in ("device", "train.compile")}
@@ -80,17 +74,20 @@ class RolloutWorker:
 
     def work(self, method: str, weights: Weights | None, arguments: Sequence[Any]) -> Any:
         if weights is not None:
+            self._pristine = False
             self.rollouts.call("ready", Weights(weights.version, fetched(weights.buckets)))
         if method == "collect":  # so that work done again draws what it drew before
-            steps = self.rollouts.source.steps if self.rollouts.source else 0
-            key = seeds.key(self.job.recipe.seed, "collect", self.seat.rank, steps)
+            clock = self.rollouts.source.clock if self.rollouts.source else 0
+            key = seeds.key(self.job.recipe.seed, "collect", self.seat.rank, clock)
             seed_globals(key, self.job.runtime.device)
         owner = self.rollouts if hasattr(self.rollouts, method) else self
         return shards.to_wire(getattr(owner, method)(*shards.from_wire(list(arguments))))
 
     def initial_weights(self) -> list[Any]:
-        size = self.job.recipe.cluster.bucket_bytes
-        return list(map(ray.put, shards.buckets(store.weights(self.job.policy), size)))
+        """Ranks that restart need them again, for their reference models if for nothing else."""
+        job = self.job
+        weights = store.weights(job.policy if self._pristine else job.initial_policy())
+        return list(map(ray.put, shards.buckets(weights, job.recipe.cluster.bucket_bytes)))
 
     def write(self, method: str, *arguments: Any) -> dict[str, int]:
         """Call a method that fills a folder, and return the sizes of the files, to be `read`."""
@@ -117,12 +114,13 @@ class RemoteRollouts:
         self._helper = next((name for name in ("env", "reward") if name in seat.brief.sizes), None)
         self._state: Any = None
         self._sent: Weights | None = None
-        self._intact, self._losses = True, 0
+        self._intact, self._excused_at = True, 0.0
 
     def call(self, method: str, weights: Weights | None, *arguments: Any) -> Any:
+        self._excused_at = time.monotonic()
         while True:
             try:
-                if not self._intact and self._state is not None and method != "close":
+                if not self._intact and self._state is not None:
                     self._call("open", None)
                     self._call("seek", None, self._state)
                 self._intact = True
@@ -158,8 +156,7 @@ class RemoteRollouts:
         return result
 
     def _waits_for_a_helper(self) -> bool:
-        before, self._losses = (
-            self._losses,
-            ray.get(self.peer.seat.board.losses.remote(self._helper)),
-        )
-        return self._losses > before
+        """Say whether a helper was lost during this call, and has not excused a delay yet."""
+        before, self._excused_at = self._excused_at, time.monotonic()
+        ago = ray.get(self.peer.seat.board.seconds_since_loss.remote(self._helper))
+        return bool(ago < self._excused_at - before)

@@ -1,15 +1,17 @@
 """The actor ranks, as the driver's session sees them."""
 
-import contextlib
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from etude.cluster.brief import sent_objects
 from etude.cluster.workers import Workers
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.core.timeline import Timeline
+from etude.run.fingerprint import code_fingerprints
 from etude.run.learner import Description
 from etude.run.load import load
 from etude.run.loop import Budget, Metrics, Position
@@ -28,7 +30,11 @@ class RemoteTrainer:
         return self.workers.wait([w.handle.call.remote(method, *arguments) for w in ranks])[0]
 
     def describe(self) -> Description:
-        return self._call("describe")
+        described: Description = self._call("describe")
+        # A class of a script is rebuilt on its way to a worker, and hashes differently there.
+        here = code_fingerprints(sent_objects(self.session.job))
+        known = {label: here.get(label, theirs) for label, theirs in described.fingerprints.items()}
+        return replace(described, fingerprints=known)
 
     def restore(self, folder: Path, identity: Any, fresh: bool) -> tuple[Path, Any] | None:
         with tempfile.NamedTemporaryFile(prefix=".seen-", dir=folder.absolute()) as mark:
@@ -62,11 +68,6 @@ class RemoteTrainer:
 
     def timelines(self) -> dict[str, Timeline]:
         return self._call("timelines")
-
-    def close(self) -> None:
-        """Let the simulators close in good order."""
-        with contextlib.suppress(Exception):
-            self._call("close")
 
 
 class _PolicyOnDemand:

@@ -27,7 +27,7 @@ _ROLES = {
     "reward": "etude.cluster.reward:RewardWorker",
     "profiler": "etude.cluster.profiler:ProfilerWorker",
 }
-_PULSE_SECONDS = 0.25
+_PULSE_SECONDS, _CLOSING_SECONDS = 0.25, 10
 
 
 @dataclass
@@ -58,10 +58,11 @@ class Workers:
         supplies: Any,
     ) -> None:
         self.config, self.machines = config, machines
+        self._simulates = "env" in brief.settings
         self._brief, self._supplies = ray.put(brief), ray.put(supplies)
         here = on(ray.get_runtime_context().get_node_id())
         self.board = ray.remote(Board).options(**here, max_concurrency=100_000).remote()
-        self._board_pulse = self.board.losses.remote("")
+        self._board_pulse = self.board.seconds_since_loss.remote("")
         self.all = [
             _Worker(name, rank, place)
             for name in reversed(places)  # helpers first, as the others wait for them
@@ -158,7 +159,7 @@ class Workers:
                     "The process through which the workers find each other has died. The same "
                     "command resumes from the last checkpoint."
                 ) from None
-            self._board_pulse = self.board.losses.remote("")
+            self._board_pulse = self.board.seconds_since_loss.remote("")
         for worker in self.all:
             if worker.pulse in ready:
                 self._check(worker)
@@ -200,11 +201,13 @@ class Workers:
         if home.id not in living:
             alive = [machine.node for machine in self.machines if machine.id in living]
             taken = [other.place for other in self.all]
-            place = relocate(worker.place, self.config, alive, taken, home.node.accelerator)
+            apart = [w.place for w in self.of("actor")] if worker.component == "actor" else []
+            place = relocate(worker.place, self.config, alive, taken, home.node.accelerator, apart)
             if place is None:
                 raise EtudeError(
                     f"Node {home.node.rank} ({home.address}) has died, and no other can take its "
-                    f"{worker}. Start Ray on it again; the same command then resumes."
+                    f"{worker}. Start Ray on it again, or place the run on fewer nodes. It then "
+                    "resumes."
                 )
             warn(f"Node {home.node.rank} has died, so {worker} moves to node {place.node}.")
             worker.place = place
@@ -226,5 +229,19 @@ class Workers:
             self._launch(worker)
 
     def close(self) -> None:
-        for handle in (*(worker.handle for worker in reversed(self.all)), self.board):
-            ray.kill(handle)
+        """End every process, however the run has ended. Environments get a moment to close."""
+        hosts = self.of("env") or (self.of("rollout") if self._simulates else [])
+        hosts = [worker for worker in hosts if worker.starting_since is None]
+        try:
+            for worker in reversed(self.all):
+                if worker not in hosts:
+                    ray.kill(worker.handle)
+            self.board.post.remote("closing", 0, None)
+            closing = [
+                w.pulse if w.component == "env" else w.handle.call.remote("work", "close", None, ())
+                for w in hosts
+            ]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
+        finally:
+            for handle in (*(worker.handle for worker in hosts), self.board):
+                ray.kill(handle)

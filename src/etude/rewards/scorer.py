@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from etude.core import registry, timeline
+from etude.core import errands, registry, timeline
 from etude.core.config import Config
 from etude.core.errors import InputError, NonFiniteError
 from etude.data.prompts import Problem, for_model
+from etude.rewards import verifiers
 from etude.rewards.extract import find_extractor
-from etude.rewards.verifiers import require_usable
 
 
 class RewardConfig(Config):
@@ -40,6 +40,7 @@ class Scorer:
         self.name, self.function = config.name, function
         self.extract = find_extractor(config.extract)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._uses_signals = function is verifiers.math
         try:
             signature = inspect.signature(function)
             self._extras = signature.parameters.keys() & {"messages", "extracted"}
@@ -51,10 +52,21 @@ class Scorer:
             ) from None
 
     def require_usable(self, problems: Sequence[Problem], generated: bool) -> None:
-        require_usable(self.function, [(p.where, p.row) for p in problems], generated)
+        verifiers.require_usable(self.function, [(p.where, p.row) for p in problems], generated)
+
+    def __call__(self, completions: Sequence[str], problems: Sequence[Problem]) -> list[Reward]:
+        """Score on this thread, unless the function turns out to keep time by a signal."""
+        if not self._uses_signals:
+            try:
+                return self._score(completions, problems)
+            except ValueError as error:
+                if "signal" not in str(error) or not errands.is_served():
+                    raise
+                self._uses_signals = True
+        return errands.on_main(lambda: self._score(completions, problems))
 
     @timeline.span("score")
-    def __call__(self, completions: Sequence[str], problems: Sequence[Problem]) -> list[Reward]:
+    def _score(self, completions: Sequence[str], problems: Sequence[Problem]) -> list[Reward]:
         answers = [None if (a := self.extract(text)) is None else a.strip() for text in completions]
         results = [self._call(*case) for case in zip(completions, problems, answers, strict=True)]
         if any(map(inspect.isawaitable, results)):

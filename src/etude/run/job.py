@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,15 +111,21 @@ class Job:
         settings: dict[str, Any] = self.recipe.model_dump(mode="json")
         return settings
 
-    def choose_backend(self, ranks: int) -> None:
-        name = self.recipe.backend.name
-        if name == "single" and ranks > 1:
+    def require_backend_for(self, ranks: int) -> None:
+        if self.recipe.backend.name == "single" and ranks > 1:
             raise InputError(
                 f"backend.name=single is for one process, and the actor has {ranks}. Set "
                 "backend.name to ddp, fsdp or auto."
             )
-        if name == "auto":
+
+    def choose_backend(self, ranks: int) -> None:
+        if self.recipe.backend.name == "auto":
             self.settle({"backend.name": "ddp" if ranks > 1 else "single"})
+
+    def initial_policy(self) -> Policy:
+        """Build anew the policy that training starts from."""
+        seed_globals(seeds.key(self.recipe.seed, "weights"))
+        return self.task.build_policy()
 
     def place(self, stored: Stored | None = None, *, hollow: bool = False) -> None:
         """Build the policy, and put it on its device. A hollow one has no values to put there."""
@@ -143,8 +148,7 @@ class Job:
         self.runtime.select()
         self.task.connect(self.policy if hollow else self.policy.to(device), self.runtime)
         self.settle({"device": str(device), "train.compile": compiled})
-        if recipe.policy.model and (folder := Path(recipe.policy.model).expanduser()).is_dir():
-            self.settle({"policy.model": str(folder.resolve())})
+        self.settle(self.task.absolute_paths())
 
     def _compiles(self, device: torch.device) -> bool:
         wanted = self.recipe.train.compile

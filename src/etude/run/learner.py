@@ -84,10 +84,14 @@ class Learner:
     def _workers(self) -> dict[range, Worker] | None:
         if not (self.sharded or self.job.recipe.train.max_staleness):
             return None
-        acting, units = copy.copy(self.task), range(self.task.units())
-        acting.connect(copy.deepcopy(self.job.policy), self.job.runtime)
-        self._acting = Rollouts(acting, units)
-        return {units: self._acting}
+        units = range(self.task.units())
+        return {units: self._acting_copy(units)}
+
+    def _acting_copy(self, units: range) -> Rollouts:
+        task = copy.copy(self.task)
+        task.connect(copy.deepcopy(self.job.policy), self.job.runtime)
+        self._acting = Rollouts(task, units)
+        return self._acting
 
     def _feed(self, workers: dict[range, Worker]) -> Feed:
         task, staleness = self.task, self.job.recipe.train.max_staleness
@@ -110,7 +114,7 @@ class Learner:
         self.feed.publish(self.backend.version)
         with self._waiting():
             first = self.ranks.rank == 0
-            answer = self.feed.channels[0].send(method, *arguments).result() if first else None
+            answer = self.feed.channels[0].ask(method, *arguments) if first else None
             self.ranks.gather(None)
         return answer
 

@@ -61,6 +61,7 @@ class Session:
         trackers.require_trackers(job.recipe.log.to)
         self.deadline = Deadline(train.max_time and seconds(train.max_time), started)
         self._id = trackers.new_run_id()
+        self._stopped_after: int | None = None
 
     def say(self, message: str) -> None:
         if self.job.recipe.log.progress:
@@ -73,7 +74,8 @@ class Session:
         self.out_of_time, self._saved_iteration = False, 0
         self._identify()
         with run_folder.claim(self.folder), contextlib.closing(self._start()) as self.metrics:
-            self._train()
+            if self.position.iteration != self._stopped_after:
+                self._train()
             if self.out_of_time:
                 return Result(self.folder, self._summary(), finished=False)
             return Result(self.folder, self._finish(), finished=True)
@@ -182,6 +184,7 @@ class Session:
             due = time.monotonic() - self._saved_at >= seconds(every)
         if due:
             self._save()
+        self._stopped_after = self.position.iteration if asked_to_stop else None
         self.out_of_time = self.deadline.would_overrun() and not (finished or asked_to_stop)
         return asked_to_stop or self.out_of_time or self.signals.received is not None
 

@@ -24,10 +24,12 @@ class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
         self._deferring = False
+        self._raised: BaseException | None = None
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if not self._deferring or number == self.received == signal.SIGINT:
-            raise _exit(number)
+            self._raised = _exit(number)
+            raise self._raised
         if self.received is None:
             self.received = number
             again = " Press Ctrl-C again to stop without saving." if number == signal.SIGINT else ""
@@ -41,6 +43,8 @@ class Signals:
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
+        except SystemExit as error:  # Ray catches one, and raises another with its own status
+            raise self._raised or error from None
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -19,6 +19,9 @@ class Divisible(Source):
     A source that is built for some of the units yields exactly their part of the whole batch.
     """
 
+    clock = 0
+    """Grows with every batch, alike in all of its parts, and is saved with the state."""
+
     @abstractmethod
     def records(self) -> Records:
         """Return each metric's values since the last call."""

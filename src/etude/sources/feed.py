@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from etude.core import partition, timeline
+from etude.core import errands, partition, timeline
 from etude.core.batch import Batch
 from etude.core.interfaces import Source
 from etude.core.ranks import Ranks
@@ -38,7 +38,7 @@ class Channel:
 
     def __init__(self, worker: Worker, units: range, newest: Callable[[], Weights | None]) -> None:
         self.worker, self.units, self._newest = worker, units, newest
-        self._thread = ThreadPoolExecutor(1, f"rollout-{units.start}")
+        self._thread = errands.served_thread(f"rollout-{units.start}")
         self._asked: deque[Future[Any]] = deque()
         self._failed = False
         self.state: State = {}
@@ -58,7 +58,7 @@ class Channel:
             self._asked.append(self._thread.submit(self._collect))
 
     def take(self) -> tuple[Batch, Records]:
-        batch, records, self.state = self._asked.popleft().result()
+        batch, records, self.state = errands.result(self._asked.popleft())
         return batch, records
 
     def send(self, method: str, *arguments: Any) -> Future[Any]:
@@ -67,8 +67,12 @@ class Channel:
             self._asked.pop()
         return self._thread.submit(lambda: self.worker.call(method, self._newest(), *arguments))
 
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return errands.result(self.send(method, *arguments))
+
     def close(self) -> None:
-        self.send("close")
+        with suppress(Exception):  # it would hide the error that ended the run
+            self.ask("close")
         self._thread.shutdown()
 
 
@@ -108,7 +112,7 @@ class Feed(Source):
     def _call_all(self, method: str, arguments: Callable[[Channel], tuple[Any, ...]]) -> None:
         calls = [channel.send(method, *arguments(channel)) for channel in self.channels]
         for channel, call in zip(self.channels, calls, strict=True):
-            channel.state = call.result()
+            channel.state = errands.result(call)
 
     def publish(self, version: int) -> None:
         with timeline.span("publish weights"):

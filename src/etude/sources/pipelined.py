@@ -24,6 +24,7 @@ class PipelinedSource(EnvSource):
                     batches.append(finished.value)
         batch = self.join(batches)
         self.steps += self.steps_in(batch)
+        self.clock = self.stages[0].clock
         return batch
 
     def records(self) -> Records:
@@ -38,6 +39,7 @@ class PipelinedSource(EnvSource):
         for stage in self.stages:
             units = range(stage.units.start - first, stage.units.stop - first)
             stage.load_state_dict(self.cut_state(state, units, total))
+        self.clock = self.stages[0].clock
 
     def close(self) -> None:
         for stage in self.stages:

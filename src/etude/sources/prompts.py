@@ -93,7 +93,6 @@ class PromptSource(Divisible):
         self.units = units
         self.answerer, self.problems, self.seed = answerer, problems, seed
         self.groups, self.sampling = groups, sampling
-        self._drawn = 0
         self._recent: defaultdict[str, list[float]] = defaultdict(list)
 
     def _problem(self, number: int) -> Posed:
@@ -102,13 +101,13 @@ class PromptSource(Divisible):
 
     def collect(self, version: int) -> Batch:
         count, size = self.groups.prompts, self.groups.group_size
-        problems = [self._problem(self._drawn + offset) for offset in self.units]
+        problems = [self._problem(self.clock + offset) for offset in self.units]
         prompt = torch.arange(len(problems)).repeat_interleave(size)
         episode = self.steps + np.arange(self.units.start * size, self.units.stop * size)
         keys = seeds.keys(seeds.key(self.seed, "sample"), episode)
         attempts = self.answerer([problems[i] for i in prompt.tolist()], keys, self.sampling)
-        group = prompt + self._drawn + self.units.start
-        self._drawn += count
+        group = prompt + self.clock + self.units.start
+        self.clock += count
         self.steps += count * size
         for attempt in attempts:
             self._note(attempt)
@@ -153,10 +152,10 @@ class PromptSource(Divisible):
         return dict(recent)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "drawn": self._drawn}
+        return {"steps": self.steps, "drawn": self.clock}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self._drawn = state["steps"], state["drawn"]
+        self.steps, self.clock = state["steps"], state["drawn"]
 
     @staticmethod
     def steps_in(batch: Batch) -> int:

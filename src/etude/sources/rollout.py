@@ -85,7 +85,6 @@ class RolloutSource(EnvSource):
         self.acting = Acting(policy, runtime)
         self.episodes = Episodes(envs.num_envs)
         self._key = seeds.key(seed, "act")
-        self._time = 0
         self._reports_success = False
         self._paths = [path for path, _ in walk(envs.layout)]
         self._obs = self._observe(envs.reset()[0])
@@ -106,10 +105,10 @@ class RolloutSource(EnvSource):
     def collecting(self, version: int) -> Generator[None, None, Batch]:
         """Collect a batch, and yield whenever the environments have begun a step."""
         length, layout = self.length, self.envs.layout
-        samples = np.arange(self._time, self._time + length)[:, None] * self._total + self._numbers
+        samples = np.arange(self.clock, self.clock + length)[:, None] * self._total + self._numbers
         keys = torch.from_numpy(seeds.keys(self._key, samples))
         steps, obs, outputs, finals = yield from self._step(keys)
-        self._time += length
+        self.clock += length
         self._obs = fill(layout, (leaf[-1].copy() for leaf in obs))
 
         steps = {name: array.swapaxes(0, 1) for name, array in steps.items()}
@@ -201,7 +200,7 @@ class RolloutSource(EnvSource):
         return steps, obs, outputs, finals
 
     def _where(self, t: int) -> str:
-        return f"at its step {self._time + t + 1}"
+        return f"at its step {self.clock + t + 1}"
 
     def records(self) -> Records:
         finished, self.episodes.finished = self.episodes.finished, []
@@ -212,7 +211,7 @@ class RolloutSource(EnvSource):
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps": self.steps,
-            "time": self._time,
+            "time": self.clock,
             "reports_success": self._reports_success,
             "fell_back": self.acting.fell_back,
             "obs": as_tensors(self._obs),
@@ -220,7 +219,7 @@ class RolloutSource(EnvSource):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self._time = state["steps"], state["time"]
+        self.steps, self.clock = state["steps"], state["time"]
         self._reports_success, self.acting.fell_back = state["reports_success"], state["fell_back"]
         episodes, stored = self.episodes, [leaf.numpy() for leaf in state["obs"]]
         if [leaf.shape for leaf in stored] == [leaf.shape for leaf in leaves(self._obs)]:

@@ -49,9 +49,24 @@ class Task(ABC):
         """Return what the task needs from the user's files."""
         return None
 
+    def absolute_paths(self) -> dict[str, Any]:
+        """Return the keys that name the user's files, spelt so that they hold in any folder."""
+        model = self.recipe.policy.model
+        if model and (folder := Path(model).expanduser()).is_dir():
+            return {"policy.model": str(folder.resolve())}
+        return {}
+
     def units(self) -> int:
         section, name = self.units_key.split(".")
         return int(getattr(getattr(self.recipe, section), name))
+
+    def require_units_for(self, processes: dict[str, int]) -> None:
+        for component in ("actor", "rollout"):
+            if processes[component] > self.units():
+                raise InputError(
+                    f"{component} has {processes[component]} processes, and {self.units_key}="
+                    f"{self.units()} leaves some of them nothing. Raise it, or place fewer."
+                )
 
     @abstractmethod
     def facts(self) -> Any:

@@ -76,7 +76,12 @@ class LanguageTask(Task):
         self.scorer.require_usable(self.problems, data.path is None)
         self._splits = prompts.split_problems(self.problems, data.held_out)
         self._posed: dict[Split, list[Posed]] = {}
-        return {"data.path": data.path and str(Path(data.path).expanduser().resolve())}
+        return {}
+
+    def absolute_paths(self) -> dict[str, Any]:
+        path = self.recipe.data.path
+        found = {"data.path": str(Path(path).expanduser().resolve())} if path else {}
+        return super().absolute_paths() | found
 
     def build_skeleton(self) -> Any:
         policy = self.build_policy(weights=False)

@@ -1,0 +1,30 @@
+"""What earlier releases stored. Each folder in `stored` was written by the commit that it names."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support.cluster import assert_agree, model
+from support.runs import metrics
+
+import etude
+
+STORED = Path(__file__).parent / "stored"
+SETTINGS = {"env.id": "CartPole-v1", "env.num_envs": 2, "policy.hidden": [4], "eval.episodes": 0}
+SETTINGS |= {"algorithm.rollout_steps": 32, "algorithm.epochs": 2, "train.iterations": 4}
+
+
+@pytest.mark.parametrize("release", sorted(path.name for path in STORED.iterdir()))
+def test_the_same_command_finds_a_stopped_run_and_finishes_it(release):
+    """It is `ppo` with SETTINGS, stopped by a callback after two iterations."""
+    shutil.copytree(STORED / release, "runs")
+    (folder,) = Path("runs").iterdir()
+    before, weights = metrics(folder), model(folder)
+    for opened in (folder, folder / "checkpoints/00000002"):
+        loaded = etude.load(opened).state_dict()
+        torch.testing.assert_close({name: loaded[name] for name in weights}, weights)
+    assert etude.train("ppo", SETTINGS).out == folder
+    assert metrics(folder)[:2] == before
+    etude.train("ppo", SETTINGS | {"out": "unbroken"})
+    assert_agree(folder, "unbroken", iterations=4)
