@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.cluster import assert_agree, until
 from support.network import PATH, two_hosts
-from support.runs import QUICK, metrics, train, wait_for_iteration, words
+from support.runs import ENDLESS, QUICK, metrics, train, wait_for_iteration, words
 
 from etude.cluster.private import QUIET
 
@@ -149,7 +149,7 @@ def test_the_sbatch_script_forwards_signals_and_requeues(hosts, ray_variables):
         "SLURM_JOB_NODELIST": ",".join(str(host.pid) for host in hosts),
     }
     placement = {"cluster.cpu_slots": 1, "cluster.component_placement": {"actor": 0, "rollout": 1}}
-    settings = words(QUICK | placement | {"train.iterations": 10**6})
+    settings = words(QUICK | placement | ENDLESS)
     run = first.folder / "run"
 
     ends = {"SLURM_JOB_END_TIME": str(int(time.time()) + 240 + 25)}

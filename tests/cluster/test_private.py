@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.cluster import placed, until
-from support.runs import QUICK, metrics, spawn, wait_for_iteration, words
+from support.runs import ENDLESS, QUICK, metrics, spawn, wait_for_iteration, words
 
 pytestmark = pytest.mark.ray
 
@@ -45,7 +45,7 @@ def test_it_stays_on_loopback_and_is_removed(temporary):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
 def test_a_signal_to_the_driver_leaves_no_process_behind(temporary, number):
-    endless = {"train.iterations": 10**6, "env.workers": 1, "train.max_staleness": 1}
+    endless = ENDLESS | {"env.workers": 1, "train.max_staleness": 1}
     driver = spawn("train", "ppo", *words(QUICK | placed(env=0) | endless), start_new_session=True)
     wait_for_iteration(driver, "run", 3)
     family = psutil.Process(driver.pid).children(recursive=True)

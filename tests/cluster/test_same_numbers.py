@@ -78,9 +78,9 @@ def test_compiled_ddp(capfd):
 
 
 def test_own_parts_callbacks_offloading_and_the_timeline(capfd):
-    Path("mine").mkdir()
-    Path("mine/__init__.py").write_text("")
-    Path("mine/parts.py").write_text(
+    Path("ours").mkdir()
+    Path("ours/__init__.py").write_text("")
+    Path("ours/parts.py").write_text(
         "import etude\nfrom support.envs import Target\n"
         "class Mine(etude.PPO):\n"
         "    def prepare(self, batch, ctx):\n"
@@ -93,7 +93,7 @@ def test_own_parts_callbacks_offloading_and_the_timeline(capfd):
         actions.append(policy.predict([100.0]))
         return {"seen": len(actions)}
 
-    settings = {"env.id": "mine.parts:Target", "algorithm.name": "mine.parts:Mine"}
+    settings = {"env.id": "ours.parts:Target", "algorithm.name": "ours.parts:Mine"}
     extra = {"cluster.offload": True, "train.profile": True, "eval.every": 3}
     train(settings | placed(2, actor="0-1", rollout=0, env=1) | extra, callbacks=[watch])
     assert [(line["rows"], line["seen"]) for line in metrics()] == [(64, n) for n in range(1, 7)]

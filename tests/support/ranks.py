@@ -26,7 +26,8 @@ class Rank(Learner):
         return {units: self._acting_copy(units)}
 
     def _publish(self):
-        return [bucket for some in self.ranks.gather(super()._publish()) for bucket in some]
+        by_rank = shards.to_wire(self.ranks.gather(super()._publish()))
+        return [bucket for some in by_rank for bucket in some]
 
 
 def learn(recipe, settings, parts, ranks=None):

@@ -30,6 +30,7 @@ QUICK = {
     "eval.video": False,
     "out": "run",
 }
+ENDLESS = {"train.iterations": 10**6, "train.compile": False}
 
 
 def train(changes=None, **objects):
