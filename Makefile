@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo demo-llm test test-extras test-cluster lint benchmark benchmark-cluster learning
+.PHONY: install bytecode demo demo-llm test test-extras test-cluster lint benchmark benchmark-cluster learning
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -24,13 +24,17 @@ demo: .venv/has-sim
 demo-llm: .venv/has-llm
 	$(BIN)/etude train grpo-arithmetic
 
-test: .venv/has-dev
+# Tests start hundreds of processes, which would each compile the source where Python caches nothing.
+bytecode: .venv/has-dev
+	$(BIN)/python -m compileall -q src tests/support
+
+test: bytecode
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not extras and not ray'
 
 test-extras: .venv/has-dev
 	$(BIN)/pytest -q -m extras
 
-test-cluster: .venv/has-dev
+test-cluster: bytecode
 	tests/support/isolated $(BIN)/pytest -q -m ray
 
 lint: .venv/has-dev

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 settings.register_profile("etude", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("etude")
+gc.set_threshold(50_000)  # at the usual 700, the collector takes a fifth of the imports
 torch.set_num_threads(1)  # tests run side by side
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # commands can name support.envs:Class
@@ -15,6 +17,13 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # commands can name suppo
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _curves_are_not_rendered(request, monkeypatch):
+    """That takes twice as long as a small run. A test that looks at them is marked `plots`."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, to, **__: to.touch())
 
 
 @pytest.fixture(scope="session")

@@ -141,6 +141,7 @@ def test_a_printed_recipe_explains_every_key_and_is_the_same_recipe(name, capsys
     assert sum(commented) == len(list(fields(job.Recipe)))
 
 
+@pytest.mark.plots
 def test_plot_compares_runs_whatever_their_names(capsys):
     train({"out": "_a$\\x$"}), train({"seed": 1})
     assert cli("plot", "_a$\\x$", "run", "--metric", "entropy") == 0

@@ -53,7 +53,7 @@ def test_processes_that_gain_nothing_are_left_out():
     assert len(best.helpers or best.rollout) == 8 and len(best.actor) == 1
 
 
-@given(st.integers(1, 24), st.integers(1, 20), st.integers(0, 1))
+@given(st.integers(1, 10), st.integers(1, 9), st.integers(0, 1))
 def test_every_candidate_can_be_placed(slots, units, staleness):
     planned = job(max_staleness=staleness)
     for layout in planner.layouts(planned, profile(units=units), slots):

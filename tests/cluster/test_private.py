@@ -26,12 +26,16 @@ def temporary(monkeypatch):
         yield lambda: list(Path(folder).glob("etude*"))
 
 
-def test_it_stays_on_loopback_and_is_removed(temporary):
+def test_it_stays_on_loopback_outlives_a_signal_to_the_group_and_is_removed(temporary):
     calls = "connect,bind,sendto,sendmsg,sendmmsg"
     watch = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", f"trace={calls}", "-s0", "-o", "calls"]
-    settings = words(QUICK | placed(2, actor="0-1", rollout=0, env=1))
-    done = subprocess.run([*watch, sys.executable, "-m", "etude", "train", "ppo", *settings])
-    assert done.returncode == 0 and len(metrics()) == 6  # strace waits for every process
+    settings = words(QUICK | ENDLESS | placed(2, actor="0-1", rollout=0, env=1))
+    command = [*watch, "-I", "never", sys.executable, "-m", "etude", "train", "ppo", *settings]
+    watcher = subprocess.Popen(command, start_new_session=True)
+    wait_for_iteration(watcher, "run", 3)
+    os.killpg(watcher.pid, signal.SIGTERM)
+    assert watcher.wait(120) == 128 + signal.SIGTERM  # strace waits for every process
+    assert Path(f"run/checkpoints/{len(metrics()):08d}").is_dir()
     lines = [line for line in Path("calls").read_text().splitlines() if ADDRESS.search(line)]
     assert sum("connect(" in line for line in lines) > 20 and any("bind(" in x for x in lines)
 
@@ -43,18 +47,14 @@ def test_it_stays_on_loopback_and_is_removed(temporary):
     assert temporary() == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
-def test_a_signal_to_the_driver_leaves_no_process_behind(temporary, number):
+def test_killing_the_driver_leaves_no_process_behind(temporary):
     endless = ENDLESS | {"env.workers": 1, "train.max_staleness": 1}
     driver = spawn("train", "ppo", *words(QUICK | placed(env=0) | endless), start_new_session=True)
     wait_for_iteration(driver, "run", 3)
     family = psutil.Process(driver.pid).children(recursive=True)
     assert len(family) > 7 and temporary()
-    os.killpg(driver.pid, number)
-    output = driver.communicate(timeout=60)[0]
-    if number == signal.SIGTERM:
-        assert driver.returncode == 128 + number, output
-        assert Path(f"run/checkpoints/{len(metrics()):08d}").is_dir()
+    driver.kill()
+    driver.communicate(timeout=60)
 
     def lives(process):
         try:

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("shared_ray")]
 # 7 environments divide by no number of workers, and their 112 rows by no minibatch.
 UNEVEN = {"env.num_envs": 7, "algorithm.minibatch_size": 37, "eval.episodes": 3}
 PPO = {
-    "collocated ddp": placed(2, actor="0-1", env="0-1"),
+    "collocated ddp, compiled": placed(2, actor="0-1", env="0-1") | {"train.compile": True},
     "disaggregated ddp on one rank": placed(4, actor=0, rollout="1-2", env=3)
     | {"backend.name": "ddp", "backend.cpu_offload": True},
     "hybrid fsdp": placed(3, actor="0-1", rollout=2, env="0-1")
@@ -26,12 +26,13 @@ PPO = {
 
 
 @pytest.mark.parametrize("name", PPO)
-def test_ppo(name):
+def test_ppo(name, capfd):
     here = train(UNEVEN | {"out": "here"})
     there = train(UNEVEN | PPO[name])
     assert_agree("run", "here", iterations=6)
     torch.testing.assert_close(model("run"), model("here"), rtol=1e-3, atol=1e-5)
     assert there.summary["eval"] == here.summary["eval"]
+    assert "uncompiled" not in capfd.readouterr().err
 
 
 GRPO = {
@@ -68,13 +69,6 @@ def test_a_sharded_checkpoint_resumes_on_any_number_of_ranks():
     train(settings, callbacks=stop_after(6))  # one rank, without Ray
     train(settings | {"backend.name": "single"})
     assert_agree("run", "here", iterations=8)
-
-
-def test_compiled_ddp(capfd):
-    train(UNEVEN | {"out": "here"})
-    train(UNEVEN | placed(2, actor="0-1", rollout=0) | {"train.compile": True})
-    assert_agree("run", "here", iterations=3)
-    assert "uncompiled" not in capfd.readouterr().err
 
 
 def test_own_parts_callbacks_offloading_and_the_timeline(capfd):

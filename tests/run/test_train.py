@@ -22,6 +22,7 @@ from etude.run.loop import learning_rate
 from etude.run.samples import write_samples
 
 
+@pytest.mark.plots
 def test_the_run_folder(capsys):
     result = train({"out": None, "eval.episodes": 7, "eval.video": True})
     assert result.out.parent == Path("runs") and result.out.name.startswith("ppo-")

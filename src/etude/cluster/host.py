@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import cloudpickle
 import ray
 
 from etude.core import registry, timeline
@@ -59,10 +60,11 @@ class Seat:
         return f"{self.component} rank {self.rank}"
 
     def post(self, key: Hashable, value: Any) -> None:
-        ray.get(self.board.post.remote(key, self.generation, value))
+        """It goes as bytes, so that the board need not import what it is made of."""
+        ray.get(self.board.post.remote(key, self.generation, cloudpickle.dumps(value)))
 
     def read(self, key: Hashable, generation: int = 0) -> Any:
-        return ray.get(self.board.read.remote(key, generation))[1]
+        return cloudpickle.loads(ray.get(self.board.read.remote(key, generation))[1])
 
     def failure(self, error: BaseException) -> Failure:
         """Say where an error arose, unless it came from another worker, which has said so."""

@@ -133,7 +133,7 @@ class Line:
         generation, found = ray.get(asked)
         if generation != self._generation:  # it died before it could listen
             raise peer.give_up(self._generation, "connect", hung=False)
-        return found
+        return pickle.loads(found)
 
     def _wait_at_most(self, limit: float) -> None:
         if limit != self._limit:
