@@ -53,6 +53,7 @@ benchmark: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/memory.py
 
 benchmark-cluster: .venv/has-dev
+	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/kills.py
 	$(BIN)/python benchmarks/learning.py ppo-cartpole ppo-window --staleness 2

@@ -1,12 +1,12 @@
-"""What Ray costs, what overlap gains, how well the planner picks, and what fsdp saves."""
+"""What overlap gains, how well the planner picks, and what fsdp saves."""
 
 import argparse
 import contextlib
 import statistics
 import threading
 import time
-from collections import defaultdict
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -16,6 +16,7 @@ import etude
 from etude.cluster import planner, profiler
 from etude.core import shards
 from etude.core.recipe import read_recipe
+from etude.run import profile
 from etude.run.job import Job
 
 SIMULATED = {
@@ -28,50 +29,30 @@ SIMULATED = {
 }
 
 
-def overhead(rounds: int, only: list[str]) -> None:
-    """Real work on all of this machine's cores. The sides take turns, as its speed drifts."""
-    cores = f"0-{psutil.cpu_count() - 1}:0"
-    workloads = {
-        "ppo-hopper": ("env", {"train.iterations": 32, "train.compile": True}, 2),
-        "ppo-window": ("env", {"train.iterations": 22, "train.compile": True}, 2),
-        "grpo-arithmetic": ("reward", {"train.iterations": 4}, 1),
-    }
-    for recipe in only or workloads:
-        helper, settings, warm_up = workloads[recipe]
-        sides = {
-            "local": {},
-            "actor and rollout": placed(actor=cores),
-            f"{helper} apart too": placed(actor=cores, **{helper: cores}),
-        }
-        results = defaultdict(list)
-        for _ in range(rounds):
-            for side, cluster in sides.items():
-                lines = run(recipe, settings | cluster)
-                results[side].append((speed(lines, warm_up), lines[0]["wall"]))
-        for side, pairs in results.items():
-            costs = [
-                here / there - 1
-                for (here, _), (there, _) in zip(results["local"], pairs, strict=True)
-            ]
+def overlap(*_: Any) -> None:
+    """Simulation and inference each sleep 2 ms for each of 16 environments.
+
+    Ideally the slower of the two never waits, and a batch takes its time and that of learning.
+    These are read from the run's timeline, as real work and late wake-ups add to the sleep.
+    """
+    settings = SIMULATED | {"env.num_envs": 16, "env.kwargs.seconds": 0.002, "train.profile": True}
+    settings |= {"policy.row_seconds": 0.002, "algorithm.rollout_steps": 64, "train.iterations": 5}
+    for where, cluster in (("hybrid", placed(2, actor="0-1", rollout=1, env=0)), ("local", {})):
+        for stages in (1, 2):
+            with mock.patch.object(profile, "write_trace") as written:
+                lines = run("ppo", settings | cluster | {"rollout.pipeline_stages": stages})
+            seconds = [timeline.seconds for timeline in written.call_args.args[1].values()]
+            act, simulate, prepare, update = (
+                max(spent.get(name, 0.0) for spent in seconds)
+                for name in ("act", "simulate", "prepare", "update")
+            )
+            ideal = lines[-1]["steps"] / (max(act, simulate) + prepare + update)
+            found = lines[-1]["steps"] / lines[-1]["elapsed_s"]
             print(
-                f"{recipe}, {side}: {', '.join(f'{s:,.1f}' for s, _ in pairs)} steps/s, median "
-                f"cost {statistics.median(costs):+.1%}, first iteration after {pairs[-1][1]:.0f} s",
+                f"{where}, {stages} stages: {found:.0f} steps/s, {found / ideal:.1%} of the ideal "
+                f"{ideal:.0f}",
                 flush=True,
             )
-
-
-def overlap(*_: Any) -> None:
-    """Simulation and inference each take 2 ms for each of 16 environments."""
-    settings = SIMULATED | {"env.num_envs": 16, "env.kwargs.seconds": 0.002}
-    settings |= {"policy.row_seconds": 0.002, "algorithm.rollout_steps": 64, "train.iterations": 5}
-    ideal = 1 / 0.002
-    with one_ray():
-        for where, cluster in (("hybrid", placed(2, actor="0-1", rollout=1, env=0)), ("local", {})):
-            for stages in (1, 2):
-                found = speed(run("ppo", settings | cluster | {"rollout.pipeline_stages": stages}))
-                print(
-                    f"{where}, {stages} stages: {found:.0f} steps/s, {found / ideal:.1%} of ideal"
-                )
 
 
 def asynchrony(*_: Any) -> None:
@@ -98,7 +79,7 @@ def asynchrony(*_: Any) -> None:
             )
 
 
-def planning(_: int, only: list[str]) -> None:
+def planning(only: list[str]) -> None:
     """Run every placement that the planner considers."""
     common = SIMULATED | {"env.num_envs": 6, "algorithm.rollout_steps": 8, "train.iterations": 4}
     cases = {
@@ -221,14 +202,13 @@ def latency(*_: Any) -> None:
 
 
 def main() -> None:
-    parts = {f.__name__: f for f in (overhead, overlap, asynchrony, planning, memory, latency)}
+    parts = {f.__name__: f for f in (overlap, asynchrony, planning, memory, latency)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=[], help="Some of a part's workloads.")
     arguments = parser.parse_args()
     for name in arguments.parts:
-        parts[name](arguments.rounds, arguments.only)
+        parts[name](arguments.only)
 
 
 if __name__ == "__main__":

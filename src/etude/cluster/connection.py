@@ -15,7 +15,7 @@ import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
-from etude.cluster.private import QUIET, private_ray
+from etude.cluster.private import CALM, QUIET, private_ray
 from etude.core.errors import InputError, first_line
 
 
@@ -66,6 +66,7 @@ def connected(address: str | None) -> Iterator[None]:
         if not sys.stderr.isatty():
             os.environ.setdefault("RAY_COLOR_PREFIX", "0")
         if address is None:
+            os.environ.update(CALM | dict(os.environ))
             # Other users of this machine can reach loopback too, but they lack this token.
             os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
             forget_token = AuthenticationTokenLoader.instance().reset_cache

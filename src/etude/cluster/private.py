@@ -21,6 +21,21 @@ import psutil
 from etude.core.errors import EtudeError
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+# Ray's processes wake a thousand times a second, to schedule and to report, and go before the
+# workers when they do. On a few cores that costs a simulator a tenth of its speed.
+CALM = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "false",
+    "RAY_enable_timeline": "false",
+    "RAY_event_stats": "false",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "2000",
+}
 _LONGEST_PARENT = 25  # Ray's sockets lie some 80 characters deeper, and a path may have 107
 
 

@@ -27,7 +27,7 @@ _ROLES = {
     "reward": "etude.cluster.reward:RewardWorker",
     "profiler": "etude.cluster.profiler:ProfilerWorker",
 }
-_PULSE_SECONDS, _CLOSING_SECONDS = 0.25, 10
+_PULSE_SECONDS, _CLOSING_SECONDS = 1, 10
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Workers:
         self._brief, self._supplies = ray.put(brief), ray.put(supplies)
         here = on(ray.get_runtime_context().get_node_id())
         self.board = ray.remote(Board).options(**here, max_concurrency=100_000).remote()
-        self._board_pulse = self.board.seconds_since_loss.remote("")
+        self._board_pulse = self.board.read.remote("closing", 0)  # or else it fails
         self.all = [
             _Worker(name, rank, place)
             for name in reversed(places)  # helpers first, as the others wait for them
@@ -152,14 +152,10 @@ class Workers:
         pulses = [self._board_pulse, *(worker.pulse for worker in self.all)]
         ready = set(ray.wait(pulses, num_returns=len(pulses), timeout=0)[0])
         if self._board_pulse in ready:
-            try:
-                ray.get(self._board_pulse)
-            except ray.exceptions.RayError:
-                raise EtudeError(
-                    "The process through which the workers find each other has died. The same "
-                    "command resumes from the last checkpoint."
-                ) from None
-            self._board_pulse = self.board.seconds_since_loss.remote("")
+            raise EtudeError(
+                "The process through which the workers find each other has died. The same "
+                "command resumes from the last checkpoint."
+            )
         for worker in self.all:
             if worker.pulse in ready:
                 self._check(worker)
