@@ -9,7 +9,7 @@ from etude.cluster.profiler import Profile
 from etude.run.job import Job
 
 # Seconds, from `benchmarks/cluster.py latency`; the bytes each second are round figures.
-_CALL_TO_HELPER, _COLLECTIVE, _BATCH = 1.5e-4, 4e-4, 5e-3
+_CALL_TO_HELPER, _COLLECTIVE, _BATCH = 1e-3, 7e-4, 2.5e-2
 _HOST_BANDWIDTH, _DEVICE_BANDWIDTH = 1e9, 5e10
 _COLLECTIVES_IN_A_STEP = 4
 _AS_GOOD = 1.02
