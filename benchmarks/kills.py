@@ -6,12 +6,14 @@ import math
 import random
 import re
 import sys
+import tempfile
 import threading
 import time
 from typing import Any
 
 import psutil
 import torch
+import transformers
 from running import one_ray, placed, run
 
 import etude
@@ -33,8 +35,17 @@ def counted(base: type) -> type:
     return Counted
 
 
-def digits(completion: str, row: dict) -> float:
-    return sum(map(str.isdigit, completion)) / 10
+def length(completion: str, row: dict) -> float:
+    return len(completion) / 10
+
+
+def save_small_model(folder: str) -> None:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.update({"num_hidden_layers": 2, "hidden_size": 72, "head_dim": 8})
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
 
 
 def kill_one(rng: random.Random, killed: list[str]) -> None:
@@ -51,7 +62,7 @@ def kill_one(rng: random.Random, killed: list[str]) -> None:
 def trial(seed: int, model: str) -> bool:
     rng, killed = random.Random(seed), []
     if language := seed % 5 == 4:
-        recipe, parts = "grpo-arithmetic", {"algorithm": counted(etude.GRPO), "reward": digits}
+        recipe, parts = "grpo-arithmetic", {"algorithm": counted(etude.GRPO), "reward": length}
         settings = {"policy.model": model, "algorithm.prompts": 2, "algorithm.group_size": 2}
         settings |= {"rollout.max_new_tokens": 4, "policy.freeze": ["model.embed_tokens"]}
         cluster = placed(2, actor=0, rollout=1, reward="0-1")
@@ -89,10 +100,10 @@ def trial(seed: int, model: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=list(range(20)))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    with one_ray():
-        wrong = [seed for seed in arguments.seeds if not trial(seed, arguments.model)]
+    with one_ray(), tempfile.TemporaryDirectory() as model:
+        save_small_model(model)
+        wrong = [seed for seed in arguments.seeds if not trial(seed, model)]
     sys.exit(f"Samples were lost or repeated with seeds {wrong}." if wrong else 0)
 
 

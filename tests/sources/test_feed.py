@@ -5,6 +5,7 @@ import json
 import signal
 import threading
 import time
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from support.networks import Follower, Plain
 from support.runs import QUICK, assert_same_run, metrics, stop_after, train
 
 import etude
+from etude.core import errands
 from etude.core.partition import evenly
 from etude.core.ranks import Ranks
 from etude.core.recipe import read_recipe
@@ -178,3 +180,16 @@ def test_the_timeline_of_a_run_in_one_process(capsys):
     threads = {e["name"]: e["tid"] for e in events if e["ph"] == "X"}
     assert threads["act"] == threads["simulate"] != threads["update"]
     assert "Where the time went" in capsys.readouterr().err
+
+
+def test_a_thread_that_is_left_does_not_wait_for_the_main_one_for_ever():
+    thread = errands.ServedThread("test")
+    assert (
+        errands.result(thread.submit(errands.on_main, threading.current_thread))
+        is threading.main_thread()
+    )
+    work = thread.submit(errands.on_main, lambda: pytest.fail("It was left."))
+    until(work.running)
+    thread.leave()
+    assert isinstance(work.exception(10), CancelledError)
+    assert errands.result(errands.ServedThread("next").submit(errands.on_main, int)) == 0

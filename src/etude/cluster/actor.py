@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from etude.cluster import files, line
-from etude.cluster.brief import INTERFACES
+from etude.cluster.brief import named_interface
 from etude.cluster.code import scratch
 from etude.cluster.host import Seat
 from etude.cluster.rollout import Facts, RemoteRollouts, fetched
@@ -34,7 +34,7 @@ def _form_group(seat: Seat, size: int, device: torch.device) -> None:
     held = (
         n for n, given in psutil.net_if_addrs().items() if address in (a.address for a in given)
     )
-    named = next(filter(None, map(os.environ.get, INTERFACES)), None)
+    named = named_interface() or seat.brief.interface
     if interface := named or next(held, None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if (named or address == "127.0.0.1") and (variable := devices.of_device(device).interface):

@@ -17,7 +17,9 @@ from etude.core.tree import leaves
 if TYPE_CHECKING:
     from etude.run.job import Job
 
-INTERFACES = ("ETUDE_COMM_NET_DEVICES", "RLINF_COMM_NET_DEVICES")
+
+def named_interface() -> str | None:
+    return os.environ.get("ETUDE_COMM_NET_DEVICES") or os.environ.get("RLINF_COMM_NET_DEVICES")
 
 
 def _texts(job: "Job") -> list[str]:
@@ -60,8 +62,8 @@ class Brief:
     registered: dict[str, dict[str, bytes]]
     gym_spec: bytes | None
     extensions: dict[str, str]
-    defaults: dict[str, str]
-    """Variables of the driver's, for the nodes that have none of their own."""
+    interface: str | None
+    """The driver's choice, for the nodes that have none of their own."""
 
     @classmethod
     def of(cls, job: "Job", sizes: dict[str, int], offload: bool) -> "Brief":
@@ -83,7 +85,7 @@ class Brief:
             },
             _packed(f"The environment {spec.id}", spec) if spec else None,
             {name: os.environ[name] for name in registry.EXTENSIONS if name in os.environ},
-            {name: os.environ[name] for name in INTERFACES if name in os.environ},
+            named_interface(),
         )
 
     def unpack(self, kinds: Iterable[str]) -> dict[str, Any]:

@@ -95,7 +95,8 @@ def _place(job: Job, machines: Sequence[Machine]) -> Places:
     places = placement.place(job.recipe.cluster, nodes, job.task.units())
     job.require_backend_for(len(places["actor"]))
     _offloads(job, places)
-    job.task.require_units_for({name: len(held) for name, held in places.items()})
+    if len(places["rollout"]) > 1:  # or else it may be a VectorEnv, which has a size of its own
+        job.task.require_units_for({name: len(held) for name, held in places.items()})
     if job.recipe.device != "cpu":
         placement.require_one_group(places["actor"], nodes)
     return places

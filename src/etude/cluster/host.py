@@ -105,7 +105,7 @@ class Host:
         gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
         try:
             brief.code.install()
-            os.environ.update(brief.defaults | dict(os.environ) | brief.extensions)
+            os.environ.update(brief.extensions)
             if brief.settings["train"]["profile"]:
                 timeline.start()
             self._worker = registry.import_object(role, "role")(self._seat, *arguments)

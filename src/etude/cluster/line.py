@@ -141,11 +141,12 @@ class Line:
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 self._plug.setsockopt(socket.SOL_SOCKET, option, interval)
 
-    def send(self, method: str, *arguments: Any) -> None:
-        self._method, self._began = method, time.monotonic()
+    def send(self, method: str, *arguments: Any, size: int = 0) -> None:
+        """Begin a call. It is expected to take as long as earlier ones of about its `size`."""
+        self._method, self._began = (method, size.bit_length()), time.monotonic()
         request = pickle.dumps((method, *arguments), 5)
-        with self.peer.watching(self._generation, method):
-            self._wait_at_most(self.peer.limit(method))
+        with self.peer.watching(self._generation, self._method):
+            self._wait_at_most(self.peer.limit(self._method))
             self._connection.send_bytes(request)
 
     def receive(self) -> Any:

@@ -1,7 +1,7 @@
 """Another worker as its caller sees it: how long to wait for it, and what follows if it is lost."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ class Peer:
         self.timeout = seconds(seat.brief.settings["cluster"]["timeout"])
         self.generation = 0
         self.handle: Any = None
-        self._slowest: dict[str, float] = {}
+        self._slowest: dict[Hashable, float] = {}
         self._heard = False
 
     def find(self) -> None:
@@ -37,16 +37,16 @@ class Peer:
     def longest(self) -> float:
         return _FIRST_CALL * self.timeout
 
-    def limit(self, method: str) -> float:
+    def limit(self, method: Hashable) -> float:
         usual = max(self.timeout, 10 * self._slowest.get(method, 0.0))
         known = self._heard and method in self._slowest and method not in _UNEVEN
         return usual if known else max(usual, self.longest)
 
-    def answered(self, method: str, began: float) -> None:
+    def answered(self, method: Hashable, began: float) -> None:
         self._heard = True
         self._slowest[method] = max(self._slowest.get(method, 0.0), time.monotonic() - began)
 
-    def give_up(self, generation: int, method: str, *, hung: bool) -> Lost:
+    def give_up(self, generation: int, method: Hashable, *, hung: bool) -> Lost:
         if generation == self.generation and self.handle is not None:
             if hung:  # it may only have been slow, so the next gets twice as long
                 self._slowest[method] = self.limit(method) / 5
@@ -56,7 +56,7 @@ class Peer:
         return Lost(f"{self.component} rank {self.rank} {'hung' if hung else 'died'}")
 
     @contextmanager
-    def watching(self, generation: int, method: str) -> Iterator[None]:
+    def watching(self, generation: int, method: Hashable) -> Iterator[None]:
         """Turn a broken or silent connection into `Lost`."""
         try:
             yield

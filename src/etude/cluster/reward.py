@@ -57,7 +57,7 @@ class RemoteScorer:
                 for peer in missing:
                     with contextlib.suppress(Lost):
                         each = closing.enter_context(contextlib.closing(line.Line(peer)))
-                        each.send("score", *work[peer])
+                        each.send("score", *work[peer], size=len(work[peer][0]))
                         lines.append(each)
                 for each in lines:
                     with contextlib.suppress(Lost):

@@ -65,7 +65,11 @@ class RolloutWorker:
         task.require_units_for(sizes)
         units = partition.evenly(range(task.units()), sizes["rollout"])[seat.rank]
         self.rollouts = Rollouts(task, units, seat.brief.offload)
-        self._outbox, self._pristine = files.Outbox(), True
+        self._outbox = files.Outbox()
+        if seat.rank == 0 and job.recipe.backend.name == "fsdp":
+            # Ranks that restart need them again, if only for their reference models.
+            buckets = shards.buckets(store.weights(job.policy), job.recipe.cluster.bucket_bytes)
+            self._initial = list(map(ray.put, buckets))
         if seat.rank == 0:
             own = task.remote.fingerprints if task.remote else code_fingerprints(task.own_code())
             decided = {k: v for k, v in job.settled.items() if k not in ("device", "train.compile")}
@@ -74,7 +78,6 @@ class RolloutWorker:
 
     def work(self, method: str, weights: Weights | None, arguments: Sequence[Any]) -> Any:
         if weights is not None:
-            self._pristine = False
             self.rollouts.call("ready", Weights(weights.version, fetched(weights.buckets)))
         if method == "collect":  # so that work done again draws what it drew before
             clock = self.rollouts.source.clock if self.rollouts.source else 0
@@ -84,10 +87,7 @@ class RolloutWorker:
         return shards.to_wire(getattr(owner, method)(*shards.from_wire(list(arguments))))
 
     def initial_weights(self) -> list[Any]:
-        """Ranks that restart need them again, for their reference models if for nothing else."""
-        job = self.job
-        weights = store.weights(job.policy if self._pristine else job.initial_policy())
-        return list(map(ray.put, shards.buckets(weights, job.recipe.cluster.bucket_bytes)))
+        return self._initial
 
     def write(self, method: str, *arguments: Any) -> dict[str, int]:
         """Call a method that fills a folder, and return the sizes of the files, to be `read`."""

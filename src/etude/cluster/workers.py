@@ -27,7 +27,7 @@ _ROLES = {
     "reward": "etude.cluster.reward:RewardWorker",
     "profiler": "etude.cluster.profiler:ProfilerWorker",
 }
-_PULSE_SECONDS, _CLOSING_SECONDS = 1, 10
+_PULSE_SECONDS = 1
 
 
 @dataclass
@@ -237,7 +237,7 @@ class Workers:
                 w.pulse if w.component == "env" else w.handle.call.remote("work", "close", None, ())
                 for w in hosts
             ]
-            ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
+            ray.wait(closing, num_returns=len(closing), timeout=seconds(self.config.timeout))
         finally:
             for handle in (*(worker.handle for worker in hosts), self.board):
                 ray.kill(handle)

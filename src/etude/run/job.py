@@ -122,11 +122,6 @@ class Job:
         if self.recipe.backend.name == "auto":
             self.settle({"backend.name": "ddp" if ranks > 1 else "single"})
 
-    def initial_policy(self) -> Policy:
-        """Build anew the policy that training starts from."""
-        seed_globals(seeds.key(self.recipe.seed, "weights"))
-        return self.task.build_policy()
-
     def place(self, stored: Stored | None = None, *, hollow: bool = False) -> None:
         """Build the policy, and put it on its device. A hollow one has no values to put there."""
         recipe = self.recipe

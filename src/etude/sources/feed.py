@@ -38,7 +38,7 @@ class Channel:
 
     def __init__(self, worker: Worker, units: range, newest: Callable[[], Weights | None]) -> None:
         self.worker, self.units, self._newest = worker, units, newest
-        self._thread = errands.served_thread(f"rollout-{units.start}")
+        self._thread = errands.ServedThread(f"rollout-{units.start}")
         self._asked: deque[Future[Any]] = deque()
         self._failed = False
         self.state: State = {}
@@ -71,9 +71,11 @@ class Channel:
         return errands.result(self.send(method, *arguments))
 
     def close(self) -> None:
-        with suppress(Exception):  # it would hide the error that ended the run
-            self.ask("close")
-        self._thread.shutdown()
+        try:
+            with suppress(Exception):  # it would hide the error that ended the run
+                self.ask("close")
+        finally:
+            self._thread.leave()
 
 
 class Feed(Source):
