@@ -1,5 +1,6 @@
 # Every target sets up what it needs in .venv. Run `make PYTHON=python3.12 ...` to pick a Python.
 PYTHON ?= python3
+CLUSTER_TESTS ?= ray
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -35,7 +36,7 @@ test-extras: .venv/has-dev
 	$(BIN)/pytest -q -m extras
 
 test-cluster: bytecode
-	tests/support/isolated $(BIN)/pytest -q -m ray
+	tests/support/isolated $(BIN)/pytest -q -m '$(CLUSTER_TESTS)'
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -71,6 +71,7 @@ def ray_variables(hosts):
             host.power_off()
 
 
+@pytest.mark.long
 def test_a_job_spans_two_nodes_and_outlives_one(hosts, ray_variables, monkeypatch):
     first, second = hosts
     wrapper = Path("python").absolute()

@@ -14,6 +14,11 @@ import etude
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("shared_ray")]
 
+
+def cases(names, long):
+    return [pytest.param(name, marks=[pytest.mark.long] * (name == long)) for name in names]
+
+
 # 7 environments divide by no number of workers, and their 112 rows by no minibatch.
 UNEVEN = {"env.num_envs": 7, "algorithm.minibatch_size": 37, "eval.episodes": 3}
 PPO = {
@@ -25,7 +30,7 @@ PPO = {
 }
 
 
-@pytest.mark.parametrize("name", PPO)
+@pytest.mark.parametrize("name", cases(PPO, long="collocated ddp, compiled"))
 def test_ppo(name, capfd):
     here = train(UNEVEN | {"out": "here"})
     there = train(UNEVEN | PPO[name])
@@ -44,7 +49,7 @@ GRPO = {
 }
 
 
-@pytest.mark.parametrize("name", GRPO)
+@pytest.mark.parametrize("name", cases(GRPO, long="disaggregated"))
 def test_grpo(grpo, name):
     uneven = {"algorithm.prompts": 5, "algorithm.minibatch_size": 7, "algorithm.kl_coef": 0.1}
     here = etude.train("grpo", grpo | uneven | {"out": "here"})
@@ -55,6 +60,7 @@ def test_grpo(grpo, name):
     assert Path("run/samples.md").is_file()
 
 
+@pytest.mark.long
 def test_a_sharded_checkpoint_resumes_on_any_number_of_ranks():
     settings = UNEVEN | {"backend.name": "fsdp", "eval.episodes": 0, "train.iterations": 8}
     train(settings | {"out": "here", "backend.name": "single"})
@@ -138,6 +144,7 @@ etude.train("ppo", settings | cluster, env=Large)
 """
 
 
+@pytest.mark.long
 def test_a_script_s_own_class_resumes_on_a_cluster_with_observations_that_fill_a_socket():
     Path("script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
