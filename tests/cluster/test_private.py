@@ -26,15 +26,20 @@ def temporary(monkeypatch):
         yield lambda: list(Path(folder).glob("etude*"))
 
 
-def test_it_stays_on_loopback_outlives_a_signal_to_the_group_and_is_removed(temporary):
+@pytest.mark.parametrize("end", ["signal", "budget"])
+def test_it_stays_on_loopback_and_is_removed(temporary, end):
     calls = "connect,bind,sendto,sendmsg,sendmmsg"
     watch = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", f"trace={calls}", "-s0", "-o", "calls"]
-    settings = words(QUICK | ENDLESS | placed(2, actor="0-1", rollout=0, env=1))
+    budget = ENDLESS if end == "signal" else {}
+    settings = words(QUICK | budget | placed(2, actor="0-1", rollout=0, env=1))
     command = [*watch, "-I", "never", sys.executable, "-m", "etude", "train", "ppo", *settings]
     watcher = subprocess.Popen(command, start_new_session=True)
-    wait_for_iteration(watcher, "run", 3)
-    os.killpg(watcher.pid, signal.SIGTERM)
-    assert watcher.wait(120) == 128 + signal.SIGTERM  # strace waits for every process
+    if end == "signal":  # to the whole group, which Ray must outlive
+        wait_for_iteration(watcher, "run", 3)
+        os.killpg(watcher.pid, signal.SIGTERM)
+        assert watcher.wait(120) == 128 + signal.SIGTERM  # strace waits for every process
+    else:
+        assert watcher.wait(120) == 0 and len(metrics()) == 6
     assert Path(f"run/checkpoints/{len(metrics()):08d}").is_dir()
     lines = [line for line in Path("calls").read_text().splitlines() if ADDRESS.search(line)]
     assert sum("connect(" in line for line in lines) > 20 and any("bind(" in x for x in lines)
@@ -53,7 +58,7 @@ def test_killing_the_driver_leaves_no_process_behind(temporary):
     wait_for_iteration(driver, "run", 3)
     family = psutil.Process(driver.pid).children(recursive=True)
     assert len(family) > 7 and temporary()
-    driver.kill()
+    os.killpg(driver.pid, signal.SIGKILL)
     driver.communicate(timeout=60)
 
     def lives(process):

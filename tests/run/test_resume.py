@@ -14,6 +14,7 @@ import torch
 from support.envs import Counter, Target
 from support.language import write_rows
 from support.runs import (
+    ENDLESS,
     QUICK,
     assert_same_run,
     cli,
@@ -50,7 +51,7 @@ def test_kill_9_at_random_moments_then_the_same_command_gives_identical_weights(
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_first_and_a_second_process_is_refused(number, capsys):
-    settings = QUICK | {"train.iterations": 10**6, "train.compile": False, "env.workers": 1}
+    settings = QUICK | ENDLESS | {"env.workers": 1}
     process = spawn("train", "ppo", *words(settings), start_new_session=True)
     wait_for_iteration(process, "run", 2)
     assert cli("train", "ppo", *words(settings), "--fresh") == 2

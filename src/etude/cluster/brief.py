@@ -22,12 +22,15 @@ def named_interface() -> str | None:
     return os.environ.get("ETUDE_COMM_NET_DEVICES") or os.environ.get("RLINF_COMM_NET_DEVICES")
 
 
-def _texts(job: "Job") -> list[str]:
-    return [value for value in leaves(job.settings()) if isinstance(value, str)]
+def _texts(settings: dict[str, Any]) -> list[str]:
+    return [value for value in leaves(settings) if isinstance(value, str)]
 
 
-def _registered(job: "Job") -> dict[str, dict[str, Any]]:
-    texts = _texts(job)
+def _gym_spec(settings: dict[str, Any]) -> Any:
+    return gym.registry.get(settings.get("env", {}).get("id"))
+
+
+def _registered(texts: list[str]) -> dict[str, dict[str, Any]]:
     return {
         kind: {name: part for name, part in parts.items() if name in texts}
         for kind, parts in registry.registered().items()
@@ -36,9 +39,9 @@ def _registered(job: "Job") -> dict[str, dict[str, Any]]:
 
 def sent_objects(job: "Job") -> list[Any]:
     """Return the parts that go to the workers as objects rather than by name."""
-    spec = gym.registry.get(job.settings().get("env", {}).get("id"))
-    registered = (part for parts in _registered(job).values() for part in parts.values())
-    return [*job.task.given.values(), *registered, getattr(spec, "entry_point", None)]
+    settings = job.settings()
+    named = (part for parts in _registered(_texts(settings)).values() for part in parts.values())
+    return [*job.task.given.values(), *named, getattr(_gym_spec(settings), "entry_point", None)]
 
 
 def _packed(what: str, part: Any) -> bytes:
@@ -68,9 +71,9 @@ class Brief:
     @classmethod
     def of(cls, job: "Job", sizes: dict[str, int], offload: bool) -> "Brief":
         settings = job.settings()
-        texts = _texts(job)
+        texts = _texts(settings)
         modules = [registry.module_name(text.partition(":")[0]) for text in texts if ":" in text]
-        spec = gym.registry.get(settings.get("env", {}).get("id"))
+        spec = _gym_spec(settings)
         entry = getattr(spec, "entry_point", None)
         modules += [entry.partition(":")[0]] if isinstance(entry, str) else []
         return cls(
@@ -81,7 +84,7 @@ class Brief:
             {kind: _packed(f"{kind}=", part) for kind, part in job.task.given.items()},
             {
                 kind: {name: _packed(f"The {kind} '{name}'", p) for name, p in parts.items()}
-                for kind, parts in _registered(job).items()
+                for kind, parts in _registered(texts).items()
             },
             _packed(f"The environment {spec.id}", spec) if spec else None,
             {name: os.environ[name] for name in registry.EXTENSIONS if name in os.environ},

@@ -22,7 +22,7 @@ from etude.core.errors import EtudeError
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
 # Ray's processes wake a thousand times a second, to schedule and to report, and go before the
-# workers when they do. On a few cores that costs a simulator a tenth of its speed.
+# workers when they do. That takes about a tenth of a core.
 CALM = {
     "RAY_worker_niceness": "0",
     "RAY_enable_metrics_collection": "false",
