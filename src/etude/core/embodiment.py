@@ -124,3 +124,23 @@ def join_rows(parts: list[Any]) -> Any:
     if first.ndim == 2 and len(widths := {part.shape[1] for part in parts}) > 1:
         parts = [np.pad(part, ((0, 0), (0, max(widths) - part.shape[1]))) for part in parts]
     return np.concatenate(parts)
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """A network sees `(state - shift) / scale`, and its actions are in the same form."""
+
+    kind: str
+    state_shift: list[float]
+    state_scale: list[float]
+    action_shift: list[float]
+    action_scale: list[float]
+
+    @classmethod
+    def from_bounds(cls, embodiment: Embodiment) -> "Normalization":
+        """Without data: leave the state as it is, and map bounded actions to [-1, 1]."""
+        size, states = embodiment.action_size, embodiment.state_size
+        low = np.array(embodiment.action_low or [-1.0] * size)
+        high = np.array(embodiment.action_high or [1.0] * size)
+        scale = np.where(high > low, (high - low) / 2, 1.0).tolist()
+        return cls("bounds", [0.0] * states, [1.0] * states, ((high + low) / 2).tolist(), scale)

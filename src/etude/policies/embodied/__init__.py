@@ -1,0 +1,1 @@
+"""Policies that see images, read an instruction and emit chunks of actions."""

@@ -1,0 +1,68 @@
+"""Builds an embodied policy from its keys, and moves its weights to and from files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from etude.core import store
+from etude.core.embodiment import Embodiment, Normalization
+from etude.core.errors import InputError, suggest
+from etude.policies import lora
+from etude.policies.embodied.config import ChunkConfig
+from etude.policies.embodied.network import Network, Origin
+from etude.policies.embodied.policy import EmbodiedPolicy
+
+WEIGHTS = "model.safetensors"
+_OF_RL = ("critic.", "returns.", "network.head.noise.")  # an earlier stage may not have had them
+
+
+def build(
+    part: type[Network],
+    config: ChunkConfig,
+    embodiment: Embodiment,
+    normalization: Normalization,
+    origin: Origin,
+    start: Mapping[str, Tensor] | None = None,
+) -> EmbodiedPolicy:
+    """Return a policy, with its adapters and frozen parts.
+
+    Args:
+        start: The weights, without adapters, of a policy that it starts from.
+    """
+    network = part(embodiment, config, origin)
+    policy = EmbodiedPolicy(network, embodiment, normalization, config)
+    if start is not None:
+        mine = store.weights(policy)
+        wanted = {
+            name: tensor
+            for name, tensor in mine.items()
+            if not name.startswith(_OF_RL) or (name in start and start[name].shape == tensor.shape)
+        }
+        store.copy_weights(wanted, start, f"policy.model={config.model}")
+    if config.lora:
+        lora.add_adapters(network.adaptable(), config.lora, config.lora_alpha, config.lora_targets)
+    parts: dict[str, Any] = dict(network.named_modules()) | dict(network.named_parameters())
+    parts["backbone"] = network.backbone
+    for name in config.freeze:
+        if name not in parts:
+            raise InputError(f"policy.freeze: the network has no '{name}'. {suggest(name, parts)}")
+        parts[name].requires_grad_(False)
+    return policy
+
+
+def plain_weights(tensors: Mapping[str, Tensor], keys: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Merge the adapters of a policy whose `policy` section was `keys`."""
+    return lora.merged(tensors, lora.scale_of(keys["lora"], keys["lora_alpha"]))
+
+
+def save(policy: EmbodiedPolicy, folder: Path) -> None:
+    policy.network.save_assets(folder)
+    tensors = {name: x.cpu().contiguous() for name, x in store.weights(policy).items()}
+    save_file(tensors, folder / WEIGHTS)
+
+
+def read(folder: Path) -> dict[str, Tensor]:
+    return load_file(folder / WEIGHTS)

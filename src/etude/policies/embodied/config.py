@@ -1,0 +1,44 @@
+"""The keys that every embodied policy has."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from etude.core.config import Config
+
+
+class ChunkConfig(Config):
+    free = ("cache_features",)
+    of_one_run: ClassVar[tuple[str, ...]] = (
+        *("model", "freeze", "lora", "lora_alpha", "lora_targets", "value_head", "cache_features"),
+    )
+    """The keys that a run does not take over from the model that it starts from."""
+
+    name: str = "vla"
+    """vla (a backbone and a head), pi0, pi05, a registered name, or module:Class."""
+    model: str | None = None
+    """A run or model to start from, with its keys and normalisation. For pi0, also its own."""
+    chunk: PositiveInt = 4
+    """Actions that are executed for each observation."""
+    normalize: Literal["auto", "mean_std", "quantile", "min_max"] = "auto"
+    """Which statistics of the data scale states and actions. auto follows the network."""
+    value_head: bool | Literal["auto"] = "auto"
+    """Add a critic, on features that it does not change. auto does for PPO."""
+    freeze: list[str] = []  # noqa: RUF012 - pydantic copies it
+    """Parts of the network that are not trained, by name, such as [backbone]."""
+    cache_features: bool = True
+    """Keep what a frozen backbone makes of an observation, instead of running it every epoch."""
+    lora: NonNegativeInt = 0
+    """The rank of LoRA adapters, which are trained in place of the pretrained weights."""
+    lora_alpha: PositiveFloat | None = None
+    """Adapters are scaled by this over their rank; null scales by 1."""
+    lora_targets: list[str] = []  # noqa: RUF012
+    """How the names of adapted layers end, such as [q_proj, v_proj]; none adapts all."""
+    flow_steps: PositiveInt = 4
+    """Denoising steps of a flow head."""
+    flow_noise: Literal["sde", "learned"] = "sde"
+    """How a flow head explores: Flow-SDE, or Flow-Noise with its learned deviation."""
+    noise_level: float = Field(0.5, ge=0)
+    """Flow-SDE's η."""
+    noise_range: tuple[PositiveFloat, PositiveFloat] = (0.08, 0.16)
+    """The least and the most deviation of a step of Flow-Noise."""

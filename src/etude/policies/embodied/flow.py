@@ -1,0 +1,118 @@
+"""Flow matching (π0, arXiv:2410.24164), with the likelihoods of πRL (arXiv:2510.25889).
+
+Time runs from 1 (noise) to 0: x_t = (1 - t) x_0 + t ε, and the velocity is ε - x_0. To explore,
+each denoising step is a normal. What is drawn is the whole chain, whose steps are then scored.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from etude.core.rng import Rng
+from etude.policies.embodied.config import ChunkConfig
+from etude.policies.embodied.gaussian import normal_score
+from etude.policies.embodied.layers import perceptron
+from etude.policies.embodied.network import Head, Percept, Velocity
+
+
+class Flow(Head):
+    """Follows the velocity that comes with a percept.
+
+    Args:
+        shape: The executed actions and the robot's dimensions. Only these are scored.
+        padded: What the velocity works on, which may be longer and wider.
+    """
+
+    def __init__(
+        self, width: int, shape: tuple[int, int], padded: tuple[int, int], config: ChunkConfig
+    ) -> None:
+        super().__init__()
+        self.shape, self.padded, self.steps = shape, padded, config.flow_steps
+        self.noise_level, self.noise_range = config.noise_level, config.noise_range
+        learned = config.flow_noise == "learned"
+        self.noise = nn.Linear(width, self.steps * math.prod(shape)) if learned else None
+
+    def _velocity(self, percept: Percept) -> Velocity:
+        assert percept.velocity is not None
+        return percept.velocity
+
+    def _times(self, like: Tensor) -> Tensor:
+        times = 1 - torch.arange(self.steps, device=like.device) / self.steps
+        return times.expand(len(like), -1)
+
+    def _deviations(self, percept: Percept) -> Tensor:
+        """Return [B, K, H, D]."""
+        if self.noise is not None:
+            low, high = self.noise_range
+            share = self.noise(percept.summary).float().sigmoid()
+            return (low + (high - low) * share).unflatten(1, (self.steps, *self.shape))
+        t, step = self._times(percept.summary), 1 / self.steps
+        # At t = 1 the formula divides by 0, so the next time on the grid stands in.
+        sigma = self.noise_level * (t / (1 - t).clamp(min=step)).sqrt()
+        return (sigma * math.sqrt(step))[..., None, None].expand(-1, -1, *self.shape)
+
+    def _mean(self, x: Tensor, velocity: Tensor, t: Tensor, deviation: Tensor) -> Tensor:
+        """Return the mean of the next point for the scored entries, all [B, K, H, D]."""
+        mean, t = x - velocity / self.steps, t[..., None, None]
+        if self.noise is not None:
+            return mean
+        # Flow-SDE takes out as much of the estimated noise as the step puts in.
+        return mean - deviation.square() / (2 * t) * (x + (1 - t) * velocity)
+
+    def _scored(self, x: Tensor) -> Tensor:
+        return x[..., : self.shape[0], : self.shape[1]]
+
+    def sample(self, percept: Percept, rng: Rng | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Without `rng`, follow the ODE from the likeliest noise, which is 0."""
+        field, times = self._velocity(percept), self._times(percept.summary)
+        deviations = self._deviations(percept)
+        zeros = percept.summary.new_zeros(len(times), 1, *self.padded)
+        chain = [zeros if rng is None else rng.normal(1, *self.padded)]
+        logprob = torch.zeros_like(self._scored(zeros))
+        noisy = rng is not None and (self.noise is not None or self.noise_level > 0)
+        for t, deviation in zip(times.split(1, 1), deviations.split(1, 1), strict=True):
+            velocity = field(x := chain[-1], t).float()
+            chain.append(x - velocity / self.steps)
+            if noisy and rng is not None:
+                mean = self._mean(self._scored(x), self._scored(velocity), t, deviation)
+                drawn = mean + deviation * rng.normal(1, *self.shape)
+                self._scored(chain[-1]).copy_(drawn)
+                logprob += normal_score(drawn, mean, deviation.log())[0]
+        return torch.cat(chain, 1), self._scored(chain[-1])[:, 0], logprob[:, 0]
+
+    def score(self, percept: Percept, drawn: Tensor) -> tuple[Tensor, Tensor]:
+        x, times, deviations = drawn[:, :-1], self._times(drawn), self._deviations(percept)
+        velocity = self._velocity(percept)(x, times).float()
+        mean = self._mean(self._scored(x), self._scored(velocity), times, deviations)
+        logprob, entropy = normal_score(self._scored(drawn[:, 1:]), mean, deviations.log())
+        return logprob.sum(1), entropy.sum(1)
+
+    def imitate(self, percept: Percept, target: Tensor, rng: Rng) -> Tensor:
+        target = nn.functional.pad(target, (0, self.padded[1] - target.shape[2]))[:, None]
+        t = rng.uniform(1) ** (1 / 1.5) * 0.999 + 0.001  # π0's Beta(1.5, 1)
+        noise = rng.normal(1, *self.padded)
+        velocity = self._velocity(percept)(target.lerp(noise, t[..., None, None]), t)
+        return (velocity.float() - (noise - target)).square().mean(3)[:, 0]
+
+
+class MlpFlow(Flow):
+    """A flow head with a velocity of its own, for any backbone."""
+
+    def __init__(self, width: int, shape: tuple[int, int], config: ChunkConfig) -> None:
+        super().__init__(width, shape, shape, config)
+        size = math.prod(shape)
+        self.seen, self.noisy = nn.Linear(width, width), nn.Linear(size + 3, width)
+        self.clean = nn.Sequential(nn.SiLU(), perceptron([width, width, 2 * size]))
+
+    def _velocity(self, percept: Percept) -> Velocity:
+        seen = self.seen(percept.summary)[:, None]
+
+        def velocity(x: Tensor, t: Tensor) -> Tensor:
+            clock = torch.stack([t, (math.pi * t).sin(), (math.pi * t).cos()], 2)
+            hidden = seen + self.noisy(torch.cat([x.flatten(2), clock], 2))
+            gain, rest = self.clean(hidden).float().unflatten(2, (2, *self.shape)).unbind(2)
+            # Where one action is right, the velocity is (x - x_0) / t: a multiple of x and a rest.
+            return (1 + gain) * x + rest
+
+        return velocity
