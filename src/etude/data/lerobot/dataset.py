@@ -52,7 +52,8 @@ class Dataset:
         self.root = root = Path(path).expanduser()
         _require_data_set(root)
         self._info = info = read_info(root)
-        self.embodiment = describe(info, read_facts(root), root)
+        facts = read_facts(root)
+        self.embodiment = describe(info, facts, root)
         self.columns = {key for key, feature in info.features.items() if not feature.is_picture}
         self._keys = {name: key for name, (key, _) in find_cameras(info, root).items()}
         self._videos = [key for key in self._keys.values() if info.features[key].dtype == "video"]
@@ -61,7 +62,9 @@ class Dataset:
         self.lengths = {index: episode.length for index, episode in self._episodes.items()}
         if not self.lengths:
             raise InputError(f"{root} has no episodes, by its {INFO}. Record some first.")
-        self._tasks = read_tasks(root, info)
+        # Etude's writer lists a new task a moment before its episode counts.
+        counted = info.total_tasks if facts.notes else None
+        self._tasks = dict(sorted(read_tasks(root, info).items())[:counted])
         self._tables = Tables()
         self._first_rows: dict[int, int] = {}
         tables, videos = self._files()
@@ -98,11 +101,10 @@ class Dataset:
         loose = []
         if len(self._videos) < len(self._keys):
             loose = sorted(path for path in self.root.glob("images/*/*/[!.]*") if path.is_file())
-        used = {index: self._tasks.get(index) for index in range(self._info.total_tasks)}
         content = [
             self.embodiment.to_json(),
             sorted(self.columns),
-            sorted((used if used and None not in used.values() else self._tasks).items()),
+            self._tasks,
             list(self._episodes.items()),
             [files.digest(paths) for paths in (tables, videos, loose)],
         ]

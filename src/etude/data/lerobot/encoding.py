@@ -30,7 +30,7 @@ def features_of(embodiment: Embodiment, fps: float, video: bool) -> Features:
         if size:
             features[key] = {"dtype": "float32", "shape": [size], "names": names and list(names)}
     for name, (height, width) in sorted(embodiment.cameras.items()):
-        if "/" in name or "\\" in name or "{" in name:
+        if set(name) & set("/\\{"):
             raise InputError(
                 f"A LeRobot data set can't have the camera '{name}', since the name becomes a "
                 "folder's. Rename it, without slashes or braces."
@@ -67,7 +67,8 @@ def to_parquet(table: Any, **options: Any) -> bytes:
 
 def frames_file(values: dict[str, np.ndarray], features: Features) -> bytes:
     arrow = require("pyarrow", "robot")
-    columns, kinds, image_bytes = {}, {}, 0
+    kinds: Features = {}
+    columns, image_bytes = {}, 0
     for key, feature in features.items():
         value, kind = values[key], {"_type": "Value", "dtype": feature["dtype"]}
         if feature["dtype"] == "image":

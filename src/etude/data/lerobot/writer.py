@@ -1,8 +1,7 @@
 """Appends episodes to a v3.0 data set that is whole at every moment."""
 
+import copy
 import json
-import os
-import shutil
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -30,6 +29,7 @@ from etude.data.lerobot.info import (
     read_facts,
     read_info,
 )
+from etude.data.lerobot.publish import clear_drafts, publish
 from etude.data.lerobot.tables import read_table
 
 FILES_PER_CHUNK = 1000
@@ -37,45 +37,12 @@ EPISODES_PER_LIST = 64
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _DATA, _LIST = f"data/{_FILE}.parquet", f"{EPISODES}/{_FILE}.parquet"
 _VIDEO = f"videos/{{video_key}}/{_FILE}.mp4"
-_DRAFTS = ".episode.partial"
 _UNSTATED_FPS = 30
 
 
 def _place(number: int, prefix: str = "") -> dict[str, int]:
     chunk, file = divmod(number, FILES_PER_CHUNK)
     return {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _publish(root: Path, contents: dict[str, bytes]) -> None:
-    """Put files in place in their order, the last only once all the others are on disk."""
-    drafts = {name: root / _DRAFTS / str(number) for number, name in enumerate(contents)}
-    (root / _DRAFTS).mkdir(parents=True, exist_ok=True)
-    try:
-        for name, draft in drafts.items():
-            draft.write_bytes(contents[name])
-            _sync(draft)
-        *first, last = drafts
-        for names in (first, [last]):
-            changed = set()
-            for name in names:
-                folder = (root / name).parent
-                changed |= {folder} | {
-                    new.parent for new in (root / name).parents if not new.exists()
-                }
-                folder.mkdir(parents=True, exist_ok=True)
-                drafts[name].replace(root / name)
-            for folder in sorted(changed):
-                _sync(folder)
-    finally:
-        shutil.rmtree(root / _DRAFTS, ignore_errors=True)
 
 
 class Writer:
@@ -109,6 +76,7 @@ class Writer:
         self._tasks: dict[str, int] = {}
         self._stats: dict[str, stats.Stats] = {}
         self._list: Any = None
+        self._stored_notes: dict[int, Any] = {}  # apart from `notes`, which the caller may change
         self._reopen()
 
     def add(
@@ -121,7 +89,7 @@ class Writer:
         columns: dict[str, np.ndarray],
         notes: dict[str, Any],
     ) -> None:
-        """Store one episode with `notes`, durably. If this fails, the data set is as before."""
+        """Store one episode with `notes`, durably. After a failure, `add` may be called again."""
         index, length = self.episodes, len(action)
         texts = [text.encode(errors="replace").decode() for text in instruction]
         new = [text for text in dict.fromkeys(texts) if text not in self._tasks]
@@ -145,11 +113,10 @@ class Writer:
         listed = self._row(texts, measured, rate)
         if index % EPISODES_PER_LIST:
             listed = self._arrow.concat_tables([self._list, listed]).combine_chunks()
-        kept = {index: self.notes} if index else {}
-        notes = json.loads(json.dumps(notes))
+        noted = {index + 1: json.loads(json.dumps(notes))}
 
         # Etude's file comes first: it marks the leftovers of a first episode as this class's own.
-        contents = {FACTS: encoding.to_json(self._facts | {"notes": kept | {index + 1: notes}})}
+        contents = {FACTS: encoding.to_json(self._facts | {"notes": self._stored_notes | noted})}
         table, *clips = self._files(index)
         for key, name in zip(self._videos, clips, strict=True):
             contents[name] = media.encode_video(values[key], rate)
@@ -159,11 +126,12 @@ class Writer:
         contents |= self._summaries(index, listed, total)
         contents[INFO] = self._info_file(features, index + 1, self.frames + length, len(tasks))
         try:
-            _publish(self.root, contents)
+            publish(self.root, contents)
             self._columns, self._tasks, self._stats, self._list = extra, tasks, total, listed
-            self.episodes, self.frames, self.notes = index + 1, self.frames + length, notes
+            self.episodes, self.frames = index + 1, self.frames + length
+            self._stored_notes, self.notes = noted, copy.deepcopy(noted[index + 1])
         except BaseException:
-            with suppress(OSError):
+            with suppress(OSError, InputError):
                 self._reopen()
             raise
 
@@ -272,7 +240,7 @@ class Writer:
             self._load(read_info(root), facts)
         elif max(facts.notes or [0]) > 1:
             raise DamagedError(f"{root / INFO} is missing. Restore it, or record elsewhere.")
-        shutil.rmtree(root / _DRAFTS, ignore_errors=True)
+        clear_drafts(root)
         # Etude's file is the first to change, so its notes tell whether an episode was cut off.
         if self.episodes + 1 in (facts.notes or {}):
             self._clear_leftovers()
@@ -316,7 +284,9 @@ class Writer:
         tasks = sorted(read_tasks(self.root, info).items())[: info.total_tasks]
         self._columns, self._stats, self._list = extra, total, listed
         self._tasks = {text: index for index, text in tasks}
-        self.episodes, self.frames, self.notes = count, info.total_frames, facts.notes[count]
+        self.episodes, self.frames = count, info.total_frames
+        self._stored_notes = {count: facts.notes[count]}
+        self.notes = copy.deepcopy(facts.notes[count])
 
     def _clear_leftovers(self) -> None:
         root, count = self.root, self.episodes
@@ -332,5 +302,5 @@ class Writer:
         if count:
             contents = self._summaries(count - 1, self._list, self._stats)
             contents[TASKS] = encoding.tasks_file(list(self._tasks))
-            contents[FACTS] = encoding.to_json(self._facts | {"notes": {count: self.notes}})
-            _publish(root, contents)
+            contents[FACTS] = encoding.to_json(self._facts | {"notes": self._stored_notes})
+            publish(root, contents)
