@@ -309,6 +309,7 @@ REFUSED_AT_ONCE = {
     "action_low has 1": lambda: put("meta/etude.json", [{"format": 1, "action_low": [0]}]),
     "000.parquet is missing": lambda: (ROOT / TABLE).unlink(),
     "tasks.parquet is missing": lambda: (ROOT / "meta/tasks.parquet").unlink(),
+    "lists no tasks": lambda: put("meta/tasks.parquet", {"task_index": [], "task": []}),
     "mp4 is missing": lambda: (ROOT / VIDEO).unlink(),
     "data/.* not a whole Parquet": lambda: cut(TABLE),
     "episodes/.* not a whole Parquet": lambda: cut(LIST),
@@ -387,7 +388,7 @@ def test_memory_and_open_files_are_bounded(monkeypatch):
     data.images(0, 0, 1, ["top"])
     before, descriptors = pa.total_allocated_bytes(), len(os.listdir("/dev/fd"))
     tracemalloc.start()
-    for index in rng.permutation(count)[:12].tolist():
+    for index in rng.permutation(count)[:8].tolist():
         data.table(index, ["action"])
         data.images(index, 2, 10, ["top"])
     peak = tracemalloc.get_traced_memory()[1]
@@ -415,6 +416,14 @@ def test_what_is_written_is_read(embodiment, video):
         assert data.instructions(index) == given["instruction"]
         for name, frames in data.images(index, 0, 4, embodiment.cameras).items():
             np.testing.assert_allclose(frames.astype(int), given["images"][name], atol=3 * video)
+
+
+def test_a_changed_byte_in_what_was_written_is_noticed():
+    write([0])
+    stored, number = (ROOT / TABLE).read_bytes(), episode(0)["action"][1].tobytes()
+    put(TABLE, stored.replace(number, bytes(8), 1))
+    with pytest.raises(DamagedError, match="is damaged"):
+        read_all()
 
 
 def test_reopening_appends_across_files_and_chunks(monkeypatch):

@@ -61,7 +61,9 @@ def to_json(data: Any) -> bytes:
 
 def to_parquet(table: Any, **options: Any) -> bytes:
     sink = require("pyarrow", "robot").BufferOutputStream()
-    require("pyarrow.parquet", "robot").write_table(table, sink, **options)
+    require("pyarrow.parquet", "robot").write_table(
+        table, sink, write_page_checksum=True, **options
+    )
     return sink.getvalue().to_pybytes()
 
 

@@ -100,16 +100,20 @@ def read_episodes(root: Path, info: Info, videos: list[str]) -> dict[int, Episod
 
 def read_tasks(root: Path, info: Info) -> dict[int, str]:
     if info.codebase_version == "v2.1":
-        rows = list(_lines(root / "meta/tasks.jsonl"))
+        path = root / "meta/tasks.jsonl"
+        rows = list(_lines(path))
     else:
+        path = root / TASKS
         # The text is a pandas index, whose column has no name of its own in earlier releases.
         rows = [
-            ({"task": row.get("__index_level_0__")} | row, str(root / TASKS))
-            for row in read_table(root / TASKS).to_pylist()
+            ({"task": row.get("__index_level_0__")} | row, str(path))
+            for row in read_table(path).to_pylist()
         ]
     tasks: dict[int, str] = {}
     for data, where in rows:
         row = validated(_Task, data, where)
         if tasks.setdefault(row.task_index, row.task) != row.task:
             raise DamagedError(f"{where}: two tasks have the index {row.task_index}. Renumber one.")
+    if not tasks:
+        raise DamagedError(f"{path} lists no tasks. {FETCH_AGAIN}")
     return tasks

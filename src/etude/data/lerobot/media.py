@@ -87,7 +87,7 @@ def decode_video(path: Path, times: np.ndarray, fps: float, size: list[int]) -> 
     av, out = require("av", "robot"), np.empty((len(times), *size, 3), np.uint8)
     try:
         # Left to guess, FFmpeg takes names for addresses, and follows playlists.
-        with av.open(str(path.absolute()), format="mp4") as container:
+        with av.open(str(path.absolute()), format="mp4", metadata_errors="ignore") as container:
             if not container.streams.video:
                 raise DamagedError(f"{path} holds no video. {FETCH_AGAIN}")
             container.streams.video[0].thread_count = 1  # threads cost more than a few frames do

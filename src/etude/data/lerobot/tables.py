@@ -21,7 +21,13 @@ def _parquet(path: Path, metadata: Any = None) -> Iterator[Any]:
     try:
         with arrow.OSFile(str(path)) as file:
             # Without a buffer, a row group's whole column is read at once.
-            yield parquet.ParquetFile(file, metadata=metadata, buffer_size=2**16, pre_buffer=False)
+            yield parquet.ParquetFile(
+                file,
+                metadata=metadata,
+                buffer_size=2**16,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         check_parquet(path)
         raise DamagedError(f"{path} is damaged ({first_line(error)}). {FETCH_AGAIN}") from None
@@ -36,7 +42,9 @@ def read_table(path: Path, names: list[str] | None = None) -> Any:
     """Return a small file whole."""
     with _parquet(path) as file:
         _require_columns(file, names or [], path)
-        return file.read(names, use_threads=False)
+        table = file.read(names, use_threads=False)
+        table.validate(full=True)  # or broken text is found only when it is used
+        return table
 
 
 def to_numbers(column: Any) -> np.ndarray | None:
@@ -131,6 +139,7 @@ class Tables:
             batches = file.iter_batches(rows, [group], [name], use_threads=False)
             for number, batch in zip(range(wanted.stop), batches, strict=False):
                 block = batch.column(name)
+                block.validate(full=True)
                 self._keep((path, name, group, number), block, block.get_total_buffer_size())
                 if number in wanted:
                     blocks.append(block)
