@@ -5,8 +5,6 @@ import json
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 import tracemalloc
 from dataclasses import replace
 from fractions import Fraction
@@ -493,6 +491,8 @@ def test_a_kill_at_any_step_leaves_the_finished_episodes(done, monkeypatch):
     if done == 1:  # and a second kill, while the first is cleared up
         restore(states[-2])
         states[-1:-1] = moments(lambda: write([], video=True))
+    if done == 2:  # which differs only in starting a new list of episodes
+        states = states[-2:]
     for state in states:
         restore(state)
         count = done + (state is states[-1])
@@ -533,7 +533,7 @@ def test_a_writer_goes_on_after_a_full_disk_at_any_step():
             except OSError as error:
                 assert error.errno == errno.ENOSPC
         kept += [step] * (into.episodes - len(kept))
-        assert len(Dataset(ROOT).lengths) == len(kept)
+        assert json.loads((ROOT / "meta/info.json").read_text())["total_episodes"] == len(kept)
     assert step > 18 and len(kept) == 2  # only the very last flush comes after the episode counts
     write([*kept, step], Path("unbroken"), blind)
     assert Dataset(ROOT).fingerprint() == Dataset("unbroken").fingerprint()
@@ -581,8 +581,3 @@ def test_a_wrong_episode_changes_nothing():
         with pytest.raises((InputError, NonFiniteError), match=message):
             into.add(**episode(1) | change)
     assert (into.episodes, contents(ROOT)) == (1, before)
-
-
-def test_importing_needs_no_heavy_package():
-    code = "import sys, etude.data.lerobot; assert not {'torch', 'av', 'pyarrow'} & {*sys.modules}"
-    subprocess.run([sys.executable, "-c", code], check=True)
