@@ -10,18 +10,25 @@ from typing import TYPE_CHECKING, Any
 from etude.core.errors import EtudeError, InputError, NonFiniteError
 
 if TYPE_CHECKING:
+    from etude.algorithms.chunked import ChunkGRPO as ChunkGRPO
+    from etude.algorithms.chunked import ChunkPPO as ChunkPPO
     from etude.algorithms.grpo import GRPO as GRPO
+    from etude.algorithms.imitation import SFT as SFT
     from etude.algorithms.ppo import PPO as PPO
     from etude.core.interfaces import Algorithm as Algorithm
     from etude.core.interfaces import GroupConfig as GroupConfig
     from etude.core.interfaces import Model as Model
     from etude.core.interfaces import RolloutConfig as RolloutConfig
     from etude.core.interfaces import Update as Update
+    from etude.envs.embodied.single import make_env as make_env
+    from etude.launch import collect as collect
     from etude.launch import train as train
     from etude.policies.control import NetworkConfig as NetworkConfig
     from etude.policies.language import LanguagePolicy as LanguagePolicy
     from etude.run.checks.run import check as check
+    from etude.run.load import compare as compare
     from etude.run.load import evaluate as evaluate
+    from etude.run.load import export as export
     from etude.run.load import load as load
     from etude.run.session import Result as Result
 
@@ -29,6 +36,13 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "train": "launch",
+    "collect": "launch",
+    "compare": "run.load",
+    "export": "run.load",
+    "ChunkPPO": "algorithms.chunked",
+    "ChunkGRPO": "algorithms.chunked",
+    "SFT": "algorithms.imitation",
+    "make_env": "envs.embodied.single",
     "Result": "run.session",
     "load": "run.load",
     "evaluate": "run.load",

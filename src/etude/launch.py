@@ -1,9 +1,9 @@
-"""`etude.train`, which runs a recipe here or hands it to a cluster."""
+"""`etude.train`, which runs a recipe here or hands it to a cluster, and `etude.collect`."""
 
 import contextlib
 import errno
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from etude.core.recipe import read_recipe
 from etude.run.job import Job
 from etude.run.learner import Learner
 from etude.run.session import Callback, Result, Session
+from etude.run.stage_plan import has_stages
+from etude.run.stages import Stages
 from etude.run.stopping import Signals
 
 
@@ -45,13 +47,21 @@ def train(
     Raises:
         InputError: If the recipe, a file or a name is wrong.
     """
-    started, signals = time.monotonic(), Signals()
+    started = time.monotonic()
     if callable(callbacks) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions f(metrics, policy).")
     given = {"env": env, "policy": policy, "algorithm": algorithm, "reward": reward}
-    job = Job(read_recipe(recipe, overrides), given)
-    session = Session(job, callbacks, signals, started, fresh)
-    try:
+    draft = read_recipe(recipe, overrides)
+    if not has_stages(draft):
+        return _train(Job(draft, given), callbacks, started, fresh)
+    stages = Stages(draft, given, lambda job: _train(job, callbacks, started, False), started)
+    with Signals().installed(), _explaining_a_full_disk(lambda: stages.folder):
+        return stages.run(fresh)
+
+
+def _train(job: Job, callbacks: Sequence[Callback], started: float, fresh: bool) -> Result:
+    session = Session(job, callbacks, signals := Signals(), started, fresh)
+    with _explaining_a_full_disk(lambda: job.recipe.out):
         if job.recipe.cluster.enabled:
             require("ray", "cluster")
             from etude.cluster.driver import supervise
@@ -63,10 +73,43 @@ def train(
                 timeline.start()
                 cleanup.callback(timeline.stop)
             return session.run(Learner(job, cleanup))
+
+
+def collect(
+    recipe: str | Path = "collect",
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    env: Any = None,
+    policy: Any = None,
+    fresh: bool = False,
+) -> Result:
+    """Record episodes as a LeRobot data set, or go on recording. The arguments are as in `train`.
+
+    Of a recipe with stages, the `collect` stages that it opens with are run.
+    """
+    from etude.run import collect as collecting
+
+    started, given = time.monotonic(), {"env": env, "policy": policy}
+    draft = read_recipe(recipe, overrides)
+    if has_stages(draft):
+        stages = Stages(draft, given, lambda job: _train(job, (), started, False), started)
+        if stages.stages[0].job != "collect":
+            raise InputError(f"The first stage of {recipe} does not collect. Use `etude train`.")
+        with Signals().installed(), _explaining_a_full_disk(lambda: stages.folder):
+            return stages.run(fresh, only="collect")
+    job = collecting.collection_job(draft, given)
+    with Signals().installed(), _explaining_a_full_disk(lambda: job.recipe.out):
+        return collecting.collect(job, started, fresh)
+
+
+@contextlib.contextmanager
+def _explaining_a_full_disk(folder: Callable[[], Any]) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise EtudeError(
-            f"Can't write to {job.recipe.out}: {error.strerror}. Free some space; the same command "
+            f"Can't write to {folder()}: {error.strerror}. Free some space; the same command "
             "then resumes from the newest whole checkpoint."
         ) from error

@@ -46,10 +46,12 @@ def gae(batch: Batch, config: Any) -> Tensor:
     """Generalised advantage estimation (arXiv:1506.02438, eq. 16).
 
     A time limit bootstraps from `next_value` and a termination does not. Both end the trace.
+    A row that spans several steps has a `discount` of its own.
     """
+    gamma = batch.get("discount", config.gamma)
     future = torch.where(batch["terminated"], 0.0, batch["next_value"])
-    errors = batch["reward"] + config.gamma * future - batch["value"]
-    return discounted_sum(errors, ~batch["last"] * (config.gamma * config.gae_lambda))
+    errors = batch["reward"] + gamma * future - batch["value"]
+    return discounted_sum(errors, ~batch["last"] * (gamma * config.gae_lambda))
 
 
 def _group_sum(values: Tensor, member: Tensor) -> Tensor:

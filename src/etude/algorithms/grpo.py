@@ -14,12 +14,16 @@ from etude.core.interfaces import Algorithm, Context, GroupConfig, Model, Output
 
 class GRPO(Algorithm):
     class Config(GroupConfig):
-        added_keys = ("importance_cap",)
+        added_keys = ("importance_cap", "clip_high", "dual_clip")
 
         name: str = "grpo"
         lr: float = Field(1e-6, ge=0)
         clip: float = Field(0.2, gt=0)
         """How far the probability ratio may leave 1 and still gain."""
+        clip_high: float | None = Field(None, gt=0)
+        """How far it may rise, if that is to differ from how far it may fall."""
+        dual_clip: float | None = Field(None, gt=1)
+        """The ratio beyond which a negative advantage costs no more; null sets none."""
         kl_coef: float = Field(0.0, ge=0)
         """Weight of the KL term to the starting model; 0 keeps no reference model."""
         average: Literal["sequence", "token"] = "sequence"
@@ -67,17 +71,18 @@ class GRPO(Algorithm):
             batch["skip"] = equal & (batch["advantage"] == 0).reshape(len(equal), -1).all(1)
         # With one step to a batch, the policy being trained is still the one that sampled.
         stale = "staleness" in batch and bool(ctx.sum(batch["staleness"]))
-        batch["single_step"] = self.config.steps_per_batch(rows) == 1 and not stale
+        single_step = self.config.steps_per_batch(rows) == 1 and not stale
+        batch["single_step"] = equal.new_tensor(single_step)
         if stale:
             proximal = ctx.score("policy", batch)["logprob"]
             batch = decoupled(batch, proximal, self.config.importance_cap, ctx)
-        elif not batch["single_step"]:
+        elif not single_step:
             batch["logprob"] = ctx.score("policy", batch)["logprob"]
         return batch
 
     def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
-        if minibatch["single_step"]:
-            minibatch = minibatch | {"logprob": outputs["logprob"].detach()}
+        old = outputs["logprob"].detach().where(minibatch["single_step"], minibatch["logprob"])
+        minibatch = minibatch | {"logprob": old}
         terms = corrected(as_terms(self.policy_loss(outputs, minibatch, self.config)), minibatch)
         if self.config.kl_coef:
             kl = kl_estimate(

@@ -15,13 +15,20 @@ def log_ratio(logprob: Tensor, other: Tensor, weight: Tensor) -> Tensor:
 
 
 def clipped_policy_loss(outputs: Outputs, minibatch: Batch, config: Any) -> Outputs:
-    """PPO's clipped surrogate (arXiv:1707.06347, eq. 7), with how far the policy has moved."""
+    """PPO's clipped surrogate (arXiv:1707.06347, eq. 7), with how far the policy has moved.
+
+    `clip_high` sets the upper bound apart. `dual_clip` caps what a sample can lose as its ratio
+    grows against a negative advantage (arXiv:1912.09729).
+    """
     shift = log_ratio(outputs["logprob"], minibatch["logprob"], minibatch["weight"])
     ratio = shift.exp()
     advantage = per_row(minibatch["advantage"], ratio)
-    clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
+    clipped = ratio.clamp(1 - config.clip, 1 + (getattr(config, "clip_high", None) or config.clip))
+    gain = torch.minimum(ratio * advantage, clipped * advantage)
+    if cap := getattr(config, "dual_clip", None):
+        gain = torch.where(advantage < 0, torch.maximum(gain, cap * advantage), gain)
     return {
-        "loss": -torch.minimum(ratio * advantage, clipped * advantage),
+        "loss": -gain,
         "approx_kl": ratio - 1 - shift,
         "clip_fraction": (ratio != clipped).float(),
     }

@@ -15,7 +15,7 @@ from etude.core.interfaces import Algorithm, Context, Outputs, RolloutConfig
 
 class PPO(Algorithm):
     class Config(RolloutConfig):
-        added_keys = ("importance_cap",)
+        added_keys = ("importance_cap", "clip_high", "dual_clip")
 
         lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
         epochs: int = Field(10, ge=1)
@@ -26,6 +26,10 @@ class PPO(Algorithm):
         """0 trusts the critic after one step; 1 uses whole returns."""
         clip: float = Field(0.2, gt=0)
         """How far the probability ratio may leave 1 and still gain."""
+        clip_high: float | None = Field(None, gt=0)
+        """How far it may rise, if that is to differ from how far it may fall."""
+        dual_clip: float | None = Field(None, gt=1)
+        """The ratio beyond which a negative advantage costs no more; null sets none."""
         value_coef: float = Field(0.5, ge=0)
         """Weight of the critic's squared error."""
         entropy_coef: float = Field(0.0, ge=0)

@@ -96,7 +96,7 @@ class ShardedBackend(ParallelBackend):
                     fully_shard(part, **options)
             if not isinstance(model, FSDPModule):
                 fully_shard(model, **options)
-            for method in ("evaluate", "act"):
+            for method in ("evaluate", "act", "imitate"):
                 if hasattr(model, method):
                     setattr(model, method, functools.partial(_copied, getattr(model, method)))
                     register_fsdp_forward_method(model, method)

@@ -10,7 +10,7 @@ import typer
 
 import etude
 from etude.core.console import say, show
-from etude.core.errors import EtudeError
+from etude.core.errors import EtudeError, InputError
 
 app = typer.Typer(
     help="Post-train robot policies and language models with reinforcement learning.",
@@ -22,6 +22,9 @@ app = typer.Typer(
 
 RecipeName = Annotated[str, typer.Argument(help="A shipped name or a YAML file.")]
 Settings = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Keys to change.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Set an earlier run aside.")]
+Model = Annotated[str, typer.Argument(help="A run, checkpoint, model folder or hub name.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Import modules that it names.")]
 
 
 def _overrides(settings: list[str] | None) -> dict[str, Any]:
@@ -46,11 +49,7 @@ def _options(
 
 
 @app.command()
-def train(
-    recipe: RecipeName,
-    settings: Settings = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Set an earlier run aside.")] = False,
-) -> None:
+def train(recipe: RecipeName, settings: Settings = None, fresh: Fresh = False) -> None:
     """Train a recipe. The same command resumes."""
     from etude.run.stopping import OUT_OF_TIME
 
@@ -58,21 +57,58 @@ def train(
         raise typer.Exit(OUT_OF_TIME)
 
 
+@app.command()
+def collect(recipe: RecipeName, settings: Settings = None, fresh: Fresh = False) -> None:
+    """Record an expert, a policy or a teleoperator as a LeRobot data set."""
+    from etude.run.stopping import OUT_OF_TIME
+
+    if not etude.collect(recipe, _overrides(settings), fresh=fresh).finished:
+        raise typer.Exit(OUT_OF_TIME)
+
+
 @app.command("eval")
 def evaluate(
-    model: Annotated[str, typer.Argument(help="A run, checkpoint, model folder or hub name.")],
-    settings: Settings = None,
+    model: Model,
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[OTHER] KEY=VALUE", help="A model to compare, and keys to change."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
-    trust: Annotated[bool, typer.Option("--trust", help="Import modules that it names.")] = False,
+    trust: Trust = False,
+    video: Annotated[Path | None, typer.Option(help="Draw the first episodes, as a GIF.")] = None,
 ) -> None:
-    """Score a model on held-out episodes, with 95% intervals."""
+    """Score a model on held-out episodes with 95% intervals, or two on the same episodes."""
     import contextlib
 
-    from etude.core.scores import describe
+    from etude.core.scores import describe, describe_tasks
 
+    words = list(settings or ())
+    other = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_dir()) else None
+    if other and video:
+        raise InputError("--video draws one model. Evaluate each alone for it.")
     with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints is no result
-        summary = etude.evaluate(model, _overrides(settings), trust=trust)
-    show(json.dumps(summary) if as_json else describe(summary))
+        if other:
+            found = etude.compare(model, other, _overrides(words), trust=trust)
+        else:
+            drawn = {"eval.video": True} if video else {}
+            found = etude.evaluate(model, drawn | _overrides(words), trust=trust, video=video)
+    if as_json or not other:
+        show(json.dumps(found) if as_json else describe_tasks(found))
+    else:
+        show(f"{model}: {describe_tasks(found['first'])}")
+        show(f"{other}: {describe_tasks(found['second'])}")
+        show(f"The second less the first: {describe(found['difference'])}")
+
+
+@app.command()
+def export(
+    model: Model,
+    form: Annotated[str, typer.Option("--format", help="hf or adapter.")],
+    to: Annotated[Path, typer.Option(help="A new folder.")],
+    trust: Trust = False,
+) -> None:
+    """Write a model in the format of transformers, or its adapters in that of peft."""
+    show(f"Wrote {etude.export(model, form, to, trust=trust)}")
 
 
 @app.command()

@@ -66,7 +66,7 @@ class ActorRank(Learner):
 
     def __init__(self, seat: Seat) -> None:
         self.seat, cleanup, self._round = seat, contextlib.ExitStack(), 0
-        job, size = seat.brief.job(with_helpers=False), seat.brief.sizes["actor"]
+        job, size = seat.brief.job(helpers=()), seat.brief.sizes["actor"]
         self.facts = Facts(**shards.from_wire(seat.read("facts")))
         job.task.adopt(self.facts.task)
         job.settle(self.facts.settled)

@@ -17,6 +17,8 @@ from etude.core.tree import leaves
 if TYPE_CHECKING:
     from etude.run.job import Job
 
+HELPERS = ("env", "reward")
+
 
 def named_interface() -> str | None:
     return os.environ.get("ETUDE_COMM_NET_DEVICES") or os.environ.get("RLINF_COMM_NET_DEVICES")
@@ -102,12 +104,12 @@ class Brief:
             gym.registry.setdefault(spec.id, spec)
         return {kind: cloudpickle.loads(self.given[kind]) for kind in kinds & self.given.keys()}
 
-    def job(self, *, with_helpers: bool) -> "Job":
-        """Rebuild the driver's job, with or without the environment and the reward."""
+    def job(self, helpers: Iterable[str]) -> "Job":
+        """Rebuild the driver's job, with the environment or the reward if they run here."""
         from etude.run.job import Job
 
         kinds = ["policy", "model", "algorithm", "advantage", "loss"]
-        given = self.unpack([*kinds, "env", "reward"] if with_helpers else kinds)
+        given = self.unpack([*kinds, *helpers])
         draft = Draft("")
         draft.update(escape(self.settings))
         return Job(draft, given)

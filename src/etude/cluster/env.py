@@ -1,6 +1,7 @@
 """The `env` component, and the stand-ins through which a rollout worker uses it."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,10 +13,12 @@ import numpy as np
 from etude.cluster import line
 from etude.cluster.host import Seat
 from etude.cluster.peer import Peer
+from etude.cluster.scenes import SceneSession
 from etude.core import partition, timeline
 from etude.core.errors import InputError
 from etude.core.tree import tree_map
 from etude.envs.base import Envs, EpisodeSeeds, StepResult
+from etude.envs.embodied.factory import SceneConfig, SceneFactory
 from etude.envs.factory import EnvConfig, EnvFactory, EnvFacts
 from etude.envs.render import write_gif
 from etude.run.fingerprint import code_fingerprints
@@ -25,11 +28,17 @@ class EnvWorker:
     """The only component that needs the simulator. It does not import torch."""
 
     def __init__(self, seat: Seat) -> None:
-        config = EnvConfig(**seat.brief.settings["env"])
-        self.seat, self.factory = seat, EnvFactory(config, seat.brief.unpack(["env"]).get("env"))
+        keys, given = seat.brief.settings["env"], seat.brief.unpack(["env"]).get("env")
+        self.seat = seat
+        if "kind" in seat.brief.settings:
+            self._session: Any = functools.partial(
+                SceneSession, SceneFactory(SceneConfig(**keys), given)
+            )
+        else:
+            self._session = functools.partial(_Session, EnvFactory(EnvConfig(**keys), given))
 
     def serve(self) -> None:
-        line.serve(self.seat, lambda: _Session(self.factory))
+        line.serve(self.seat, self._session)
 
 
 class _Session:

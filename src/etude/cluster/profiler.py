@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from etude.backends.single import SingleBackend
+from etude.cluster.brief import HELPERS
 from etude.core import timeline
 from etude.core.batch import Batch, num_rows
 from etude.run.job import Job
@@ -137,7 +138,7 @@ class ProfilerWorker:
     """Measures on a node that has the devices, which the driver's may not."""
 
     def __init__(self, seat: "Seat", supplies: Any) -> None:
-        self.job = seat.brief.job(with_helpers=True)
+        self.job = seat.brief.job(helpers=HELPERS)
         self.job.task.supplies = supplies
 
     def measure(self) -> Profile:

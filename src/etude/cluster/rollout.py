@@ -10,10 +10,12 @@ import ray
 import torch
 
 from etude.cluster import files, line
+from etude.cluster.brief import HELPERS
 from etude.cluster.env import RemoteFactory
 from etude.cluster.host import Lost, RankLost, Seat, outcome
 from etude.cluster.peer import Peer
 from etude.cluster.reward import RemoteScorer
+from etude.cluster.scenes import RemoteScenes
 from etude.core import partition, seeds, shards, store, timeline
 from etude.core.rng import seed_globals
 from etude.run.fingerprint import code_fingerprints
@@ -47,18 +49,19 @@ def served_by(rank: int, size: int, helpers: int) -> range:
 class RolloutWorker:
     def __init__(self, seat: Seat, supplies: Any) -> None:
         sizes, self.seat = seat.brief.sizes, seat
-        helpers = {name: sizes[name] for name in ("env", "reward") if name in sizes}
-        self.job = job = seat.brief.job(with_helpers=not helpers)
+        helpers = {name: sizes[name] for name in HELPERS if name in sizes}
+        self.job = job = seat.brief.job(helpers=[name for name in HELPERS if name not in helpers])
         task, self.peers = job.task, []
         task.supplies = supplies
         for name, count in helpers.items():
             self.peers = [
                 Peer(seat, name, r) for r in served_by(seat.rank, sizes["rollout"], count)
             ]
-            first = seat.rank == 0
-            task.remote = (
-                RemoteFactory(self.peers) if name == "env" else RemoteScorer(self.peers, first)
-            )
+            if name == "reward":
+                task.remote = RemoteScorer(self.peers, seat.rank == 0)
+            else:
+                embodied = "kind" in seat.brief.settings
+                task.remote = (RemoteScenes if embodied else RemoteFactory)(self.peers)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(job.running())
         generator = torch.get_rng_state()

@@ -114,6 +114,15 @@ def unpack_texts(rows: np.ndarray) -> tuple[list[str], np.ndarray]:
     return [text.decode(errors="replace") for text in seen], index
 
 
+def single_observation(batch: Observation, row: int) -> Observation:
+    """Return one row as users see it, with its instruction as text."""
+    return {
+        "images": {name: images[row].copy() for name, images in batch["images"].items()},
+        "state": batch["state"][row].copy(),
+        "instruction": unpack_texts(batch["instruction"][row : row + 1])[0][0],
+    }
+
+
 def join_rows(parts: list[Any]) -> Any:
     """Put trees of arrays end to end. Instructions are padded to the longest."""
     first = parts[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from etude.core.batch import Batch, num_rows
@@ -171,6 +171,25 @@ class GroupConfig(AlgorithmConfig):
     """Groups per iteration."""
     group_size: int = Field(8, ge=1)
     """Samples per group."""
+
+
+class ImitationConfig(AlgorithmConfig):
+    """The settings of an algorithm that learns from recorded frames."""
+
+    lr_schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    minibatch_size: int = Field(64, ge=1)
+    """Examples per optimiser step."""
+    examples: PositiveInt | Literal["auto"] = "auto"
+    """Examples per iteration. auto: an epoch, or an equal part of one that fits in memory."""
+
+
+class LabellingConfig(ImitationConfig):
+    """The settings of an algorithm that learns from labels of the states that its policy visits."""
+
+    examples: PositiveInt = 8192
+    """Examples per iteration, drawn from all that were ever labelled."""
+    rollout_steps: int = Field(32, ge=1)
+    """Steps per environment per iteration, rounded up to whole episodes."""
 
 
 class Algorithm:

@@ -14,11 +14,11 @@ from omegaconf.errors import OmegaConfBaseException
 from etude.core import cluster_keys
 from etude.core.errors import InputError, first_line, suggest
 from etude.core.text import read_text
-from etude.core.tree import tree_map
+from etude.core.tree import pick, tree_map
 
-# Of each pair, the key that is given last holds.
-_PAIRS = (("train.steps", "train.iterations"), ("data.path", "data.task"))
-_RIVALS = {a: b for pair in _PAIRS for a, b in (pair, pair[::-1])}
+# Of each set, the key that is given last holds.
+_SETS = (("train.steps", "train.iterations", "train.epochs"), ("data.path", "data.task"))
+_RIVALS = {key: [other for other in keys if other != key] for keys in _SETS for key in keys}
 
 
 def shipped() -> dict[str, Path]:
@@ -43,6 +43,15 @@ def parse_arguments(arguments: Collection[str]) -> dict[str, Any]:
     return overrides
 
 
+@dataclass(frozen=True)
+class Layer:
+    """One file's settings, or the overrides."""
+
+    settings: Mapping[str, Any]
+    origin: str = ""
+    folder: Path | None = None
+
+
 @dataclass
 class Draft:
     """A recipe before validation: dotted keys in the order they were set, and where."""
@@ -50,6 +59,8 @@ class Draft:
     name: str
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
+    layers: list[Layer] = field(default_factory=list)
+    """What `read_recipe` merged, for a recipe whose stages each merge it again."""
 
     def update(self, settings: Mapping[str, Any], origin: str = "", prefix: str = "") -> None:
         if not prefix:
@@ -70,7 +81,15 @@ class Draft:
             self.values[key] = str(value) if isinstance(value, Path) else value
             self.origins[key] = origin
             if key in _RIVALS and value not in (None, "null"):
-                self.values[_RIVALS[key]] = None
+                self.values |= {rival: None for rival in _RIVALS[key] if rival in self.values}
+
+    def lookup(self, key: str) -> str | None:
+        """Return the text of one key, before the recipe as a whole can be resolved."""
+        value = self.values.get(key)
+        if isinstance(value, str) and "${" in value:
+            plain = {k: v for k, v in self.values.items() if k.split(".")[0] != "stages"}
+            value = pick(Draft("", plain).resolve([key]), tuple(key.split(".")))
+        return None if value is None or value == "null" or value == {} else str(value)
 
     def resolve(self, text_keys: Collection[str] = ()) -> dict[str, Any]:
         """Return nested plain data, with references filled in."""
@@ -147,9 +166,11 @@ def _locate(name: str, beside: Path) -> Path:
     raise InputError(f"'{name}' is neither a shipped recipe nor a file. {suggest(name, known)}")
 
 
-def read_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Draft:
+def read_recipe(
+    recipe: str | Path, overrides: Mapping[str, Any] | None = None, beside: Path | None = None
+) -> Draft:
     """Merge a recipe over those that it extends, then `overrides` over it."""
-    path: Path | None = _locate(str(recipe), Path())
+    path: Path | None = _locate(str(recipe), beside or Path())
     layers: dict[Path, tuple[Path, dict[str, Any]]] = {}
     while path is not None:
         if path.resolve() in layers:
@@ -160,8 +181,11 @@ def read_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
         path = None if parent is None else _locate(str(parent), path.parent)
     draft = Draft(Path(recipe).stem)
     for path, settings in reversed(layers.values()):
-        draft.update(settings, origin="" if path in shipped().values() else str(path))
-    draft.update(overrides or {})
+        origin = "" if path in shipped().values() else str(path)
+        draft.layers.append(Layer(settings, origin, path.parent))
+    draft.layers.append(Layer(overrides or {}))
+    for layer in draft.layers:
+        draft.update(layer.settings, layer.origin)
     return draft
 
 
@@ -176,5 +200,7 @@ def escape(data: Any) -> Any:
     return data
 
 
-def to_yaml(settings: Mapping[str, Any]) -> str:
-    return OmegaConf.to_yaml(OmegaConf.create(escape(dict(settings))))
+def to_yaml(settings: Mapping[str, Any], *, escaped: bool = False) -> str:
+    return OmegaConf.to_yaml(
+        OmegaConf.create(dict(settings) if escaped else escape(dict(settings)))
+    )

@@ -17,8 +17,18 @@ _BUILT_IN: dict[str, dict[str, str]] = {
     "model": {
         "mlp": "etude.policies.actor_critic:ActorCritic",
         "lm": "etude.policies.language:LanguagePolicy",
+        "vla": "etude.policies.embodied.vla:Vla",
+        "pi0": "etude.policies.embodied.pi0:Pi0",
+        "pi05": "etude.policies.embodied.pi0:Pi05",
     },
-    "algorithm": {"ppo": "etude.algorithms.ppo:PPO", "grpo": "etude.algorithms.grpo:GRPO"},
+    "algorithm": {
+        "ppo": "etude.algorithms.ppo:PPO",
+        "grpo": "etude.algorithms.grpo:GRPO",
+        "sft": "etude.algorithms.imitation:SFT",
+        "dagger": "etude.algorithms.imitation:DAgger",
+        "hg-dagger": "etude.algorithms.imitation:HGDAgger",
+        "classifier": "etude.algorithms.classifier:Classifier",
+    },
     "advantage": {
         "gae": "etude.algorithms.advantages:gae",
         "group": "etude.algorithms.advantages:group_relative",
@@ -30,13 +40,15 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "task": "etude.rewards.verifiers:task",
     },
 }
+# A user may have registered any later name before it was built in, so theirs comes first.
+_RESERVED = ("mlp", "lm", "ppo", "grpo", "gae", "group", "clipped", "exact", "math", "task")
 EXTENSIONS = ("ETUDE_EXT_MODULE", "RLINF_EXT_MODULE")
 _registered: dict[str, dict[str, Any]] = {kind: {} for kind in _BUILT_IN}
 
 
 def register(kind: str, name: str, part: Any = None) -> Any:
     """Give `part` a name for recipes. Without `part`, return a decorator that does so."""
-    if not isinstance(name, str) or ":" in name or name in _BUILT_IN[kind]:
+    if not isinstance(name, str) or ":" in name or (name in _BUILT_IN[kind] and name in _RESERVED):
         raise InputError(
             f"Can't register a {kind} as {name!r}. Give a name first: text without ':' that no "
             f"built-in {kind} has."
@@ -54,6 +66,11 @@ def registered() -> dict[str, dict[str, Any]]:
 def names(kind: str) -> list[str]:
     _load_plugins()
     return [*_BUILT_IN[kind], *_registered[kind]]
+
+
+def is_registered(kind: str, name: Any) -> bool:
+    _load_plugins()
+    return isinstance(name, str) and name in _registered[kind]
 
 
 def find(kind: str, name: str, key: str) -> Any:

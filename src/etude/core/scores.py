@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_SHARES = ("success", "recall", "specificity")
+MEASURES = ("reward", "success", "action_error", "recall", "specificity")
 _Z = 1.959964
 _STUDENT = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706}
 
@@ -51,33 +53,74 @@ class Scores:
     samples: list[dict[str, Any]] = field(default_factory=list)
     """A few prompts with their completions, to show."""
     first_actions: list[Any] = field(default_factory=list)
-    """What the policy did in the first episode of an environment, to draw it."""
+    """What the policy did in the first episodes, to draw them."""
+    tasks: list[str] | None = None
+    """Which task each episode was of, if there are several."""
+    measures: dict[str, list[float]] = field(default_factory=dict)
+    """What was measured on recorded episodes."""
+    count: int = 0
+    """How many of those there were, if none was played."""
 
     def _by_problem(self, values: list[float]) -> list[float]:
         if self.problems is None:
             return values
         return list(np.bincount(self.problems, values) / np.bincount(self.problems))
 
+    def series(self) -> dict[str, list[float]]:
+        """Return the independent values of each score."""
+        played = {"reward": self.rewards, "success": self.successes}
+        found = {name: self._by_problem(values) for name, values in played.items() if values}
+        return found | {name: values for name, values in self.measures.items() if values}
+
+    def _of(self, task: str) -> "Scores":
+        rows = [row for row, name in enumerate(self.tasks or ()) if name == task]
+        successes = self.successes and [self.successes[row] for row in rows]
+        return Scores([self.rewards[row] for row in rows], successes)
+
     def summary(self) -> dict[str, Any]:
-        rewards = self._by_problem(self.rewards)
-        result: dict[str, Any] = {
-            "episodes": len(self.rewards),
-            "reward": float(np.mean(rewards)),
-            "reward_ci": mean_interval(rewards),
-        }
-        if self.successes is not None:
-            share = float(np.mean(self._by_problem(self.successes)))
-            result |= {"success": share, "success_ci": share_interval(share, len(rewards))}
+        result: dict[str, Any] = {"episodes": len(self.rewards) or self.count}
+        for name, values in self.series().items():
+            result[name] = mean = float(np.mean(values))
+            is_share = name in _SHARES
+            result[f"{name}_ci"] = (
+                share_interval(mean, len(values)) if is_share else mean_interval(values)
+            )
+        if self.tasks:
+            result["tasks"] = {task: self._of(task).summary() for task in dict.fromkeys(self.tasks)}
         return result
+
+
+def difference(first: Scores, second: Scores) -> dict[str, Any]:
+    """Return what `second` gains, with Student's interval over pairs of the same episodes."""
+    one, other = first.series(), second.series()
+    result: dict[str, Any] = {"episodes": first.summary()["episodes"]}
+    for name in (name for name in one if len(one[name]) == len(other.get(name, ()))):
+        gains = np.subtract(other[name], one[name]).tolist()
+        result |= {name: float(np.mean(gains)), f"{name}_ci": mean_interval(gains)}
+    return result
+
+
+def rank(summary: dict[str, Any]) -> tuple[float, ...]:
+    """Order summaries from worst to best."""
+    value = {name: summary.get(name, 0.0) for name in MEASURES}
+    classifies = value["recall"] + value["specificity"]
+    return value["success"], value["reward"], classifies, -value["action_error"]
 
 
 def describe(summary: dict[str, Any]) -> str:
     """Put a `Scores.summary` into one line."""
-    text = f"reward {summary['reward']:.4g}"
-    if summary["reward_ci"]:
-        text += " [{:.4g}, {:.4g}]".format(*summary["reward_ci"])
-    if "success" in summary:
-        text += ", success {:.1%} [{:.1%}, {:.1%}]".format(
-            summary["success"], *summary["success_ci"]
-        )
-    return f"{text} over {summary['episodes']} episodes"
+    parts = []
+    for name in (name for name in MEASURES if name in summary):
+        form = ".1%" if name in _SHARES else ".4g"
+        parts.append(f"{name.replace('_', ' ')} {summary[name]:{form}}")
+        if interval := summary[f"{name}_ci"]:
+            parts[-1] += f" [{interval[0]:{form}}, {interval[1]:{form}}]"
+    return f"{', '.join(parts)} over {summary['episodes']} episodes"
+
+
+def describe_tasks(summary: dict[str, Any]) -> str:
+    """The same, with a line for each task below it."""
+    tasks = summary.get("tasks", {})
+    width = max(map(len, tasks), default=0)
+    lines = (f"  {task:<{width}}  {describe(scores)}" for task, scores in tasks.items())
+    return "\n".join([describe(summary), *lines])

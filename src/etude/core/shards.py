@@ -52,6 +52,12 @@ class Pieces:
     pieces: Sequence[tuple[int, Tensor]]
 
 
+def gathered(stored: Tensor | Pieces) -> Tensor:
+    if isinstance(stored, Tensor):
+        return stored
+    return torch.cat([rows for _, rows in sorted(stored.pieces, key=lambda piece: piece[0])])
+
+
 @dataclass(frozen=True)
 class Wired:
     """A tensor as NumPy holds it, which is how Ray passes it on without a copy."""

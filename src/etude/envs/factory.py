@@ -3,7 +3,7 @@
 import copy
 import inspect
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -68,12 +68,14 @@ class EnvFacts:
     action_space: gym.Space
 
 
-class EnvFactory:
-    """Builds environments. It can be sent to another process.
+class EnvMaker:
+    """Builds single environments. It can be sent to another process.
 
     Attributes:
         own: The user's class, function or object, if the environment is one.
     """
+
+    pooled: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: EnvConfig, given: Any = None) -> None:
         if config.id is None:
@@ -87,25 +89,6 @@ class EnvFactory:
             )
         self._spec: Any = None
         self.engine = self._choose_engine()
-        if self.engine == "envpool":
-            probe: Any = self.vector(1, EpisodeSeeds(0, "train"))
-        else:
-            probe = self.single()
-        self.is_vector = self.engine != "envpool" and isinstance(probe, VectorEnv)
-        self.num_envs = probe.num_envs if self.is_vector else config.num_envs
-        if self.is_vector and (config.workers or config.max_episode_steps):
-            raise InputError(
-                "A VectorEnv steps and limits its own environments. Leave env.workers and "
-                "env.max_episode_steps unset, or pass a single environment."
-            )
-        prefix = "single_" if isinstance(probe, VectorEnv) else ""
-        names = [f"{prefix}observation_space", f"{prefix}action_space"]
-        for name in names:
-            if not isinstance(getattr(probe, name, None), gym.Space):
-                raise InputError(f"{self.id} has no {name}. Set it to a Gymnasium space.")
-        self.observation_space, self.action_space = (getattr(probe, name) for name in names)
-        probe.close()
-        require_supported(self.observation_space, self.action_space)
 
     def _choose_engine(self) -> Literal["gymnasium", "envpool"]:
         engine, (module, colon, name) = self.config.engine, self.id.rpartition(":")
@@ -121,7 +104,7 @@ class EnvFactory:
             return "gymnasium"
         if pool.is_metaworld(self.id) and engine == "gymnasium":
             raise InputError(f"{self.id} runs in EnvPool. Set env.engine=auto.")
-        faster = self.id in pool.PREFERRED and not self.config.kwargs and pool.is_installed()
+        faster = self.id in self.pooled and not self.config.kwargs and pool.is_installed()
         if engine == "envpool" or pool.is_metaworld(self.id) or (engine == "auto" and faster):
             return "envpool"
         if name not in gym.registry:
@@ -140,9 +123,6 @@ class EnvFactory:
             return self.own
         entry = self._spec.entry_point
         return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
-
-    def facts(self) -> EnvFacts:
-        return EnvFacts(*(getattr(self, name) for name in EnvFacts.__dataclass_fields__))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -202,6 +182,37 @@ class EnvFactory:
                 "env.kwargs.NAME=VALUE."
             ) from None
         return self.own(**options)
+
+
+class EnvFactory(EnvMaker):
+    """Builds vector environments too."""
+
+    pooled = pool.PREFERRED
+
+    def __init__(self, config: EnvConfig, given: Any = None) -> None:
+        super().__init__(config, given)
+        if self.engine == "envpool":
+            probe: Any = self.vector(1, EpisodeSeeds(0, "train"))
+        else:
+            probe = self.single()
+        self.is_vector = self.engine != "envpool" and isinstance(probe, VectorEnv)
+        self.num_envs = probe.num_envs if self.is_vector else config.num_envs
+        if self.is_vector and (config.workers or config.max_episode_steps):
+            raise InputError(
+                "A VectorEnv steps and limits its own environments. Leave env.workers and "
+                "env.max_episode_steps unset, or pass a single environment."
+            )
+        prefix = "single_" if isinstance(probe, VectorEnv) else ""
+        names = [f"{prefix}observation_space", f"{prefix}action_space"]
+        for name in names:
+            if not isinstance(getattr(probe, name, None), gym.Space):
+                raise InputError(f"{self.id} has no {name}. Set it to a Gymnasium space.")
+        self.observation_space, self.action_space = (getattr(probe, name) for name in names)
+        probe.close()
+        require_supported(self.observation_space, self.action_space)
+
+    def facts(self) -> EnvFacts:
+        return EnvFacts(*(getattr(self, name) for name in EnvFacts.__dataclass_fields__))
 
     def vector(self, count: int, seeds: EpisodeSeeds) -> Envs:
         if self.engine == "envpool":

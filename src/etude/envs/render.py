@@ -16,17 +16,15 @@ import numpy as np
 from etude.core.errors import install_hint
 from etude.envs import pool
 from etude.envs.factory import EnvFactory
-from etude.envs.workers import pack, unpack
+from etude.envs.workers import pack, unpack, without_a_screen
 
 _FRAMES = 50
 _TIME_LIMIT = 120
-_OPENGL_HINT = "Install EGL and Mesa, on Debian with `apt install libegl1 libgl1-mesa-dri`."
+OPENGL_HINT = "Install EGL and Mesa, on Debian with `apt install libegl1 libgl1-mesa-dri`."
 
 
 def write_gif(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -> str | None:
     """Replay `actions` from the start that `seed` gives. Return why that failed, if it did."""
-    headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
-    defaults = {"SDL_VIDEODRIVER": "dummy"} | ({"MUJOCO_GL": "egl"} if headless else {})
     try:
         job = pack((factory, seed, actions, path))
     except Exception:
@@ -36,7 +34,7 @@ def write_gif(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -
             [sys.executable, "-P", "-m", __name__],
             input=job,
             capture_output=True,
-            env=defaults | dict(os.environ),
+            env=without_a_screen() | dict(os.environ),
             timeout=_TIME_LIMIT,
         )
     except subprocess.TimeoutExpired:
@@ -47,7 +45,7 @@ def write_gif(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -
     if "pygame" in errors and "not installed" in errors:
         return f"pygame is missing. {install_hint('render')}"
     if factory.engine == "envpool" or result.returncode < 0 or "GL" in errors:
-        return f"OpenGL does not work here. {_OPENGL_HINT}"
+        return f"OpenGL does not work here. {OPENGL_HINT}"
     return errors.splitlines()[-1] if errors else "the renderer failed."
 
 
@@ -77,8 +75,6 @@ def _open(factory: EnvFactory, seed: int) -> tuple[Callable[..., Any], Callable[
 
 
 def _replay(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -> None:
-    import imageio.v3 as imageio
-
     step, draw, rate = _open(factory, seed)
     stride = -(-len(actions) // _FRAMES)
     frames = [np.array(draw())]
@@ -86,9 +82,14 @@ def _replay(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -> 
         step(action)
         if time % stride == 0:
             frames.append(np.array(draw()))
-    duration = max(40, round(1000 * stride / rate))
+    save_gif(path, frames, max(40, round(1000 * stride / rate)))
+
+
+def save_gif(path: Path, frames: list[np.ndarray], milliseconds: int) -> None:
+    import imageio.v3 as imageio
+
     path.write_bytes(
-        imageio.imwrite("<bytes>", frames, extension=".gif", duration=duration, loop=0)
+        imageio.imwrite("<bytes>", frames, extension=".gif", duration=milliseconds, loop=0)
     )
 
 

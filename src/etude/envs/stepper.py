@@ -76,7 +76,7 @@ class Stepper:
             if not self._step_checked:
                 self._check_step(result)
             obs, reward, terminated, truncated, info = result
-            rewards[row] = reward if isinstance(reward, float) else _number(reward)
+            rewards[row] = reward if isinstance(reward, float) else reward_number(reward)
             terminations[row], truncations[row] = terminated, truncated
             if info or self._reports_success:
                 success = info.get("success", info.get("is_success"))
@@ -95,18 +95,11 @@ class Stepper:
             env.close()
 
     def _reset(self, row: int) -> Any:
-        result = self.envs[row].reset(seed=self.seeds(row, self.episodes[row]))
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise InputError("The environment's reset() must return (observation, info dict).")
-        return result[0]
+        seed = self.seeds(row, self.episodes[row])
+        return require_reset_result(self.envs[row].reset(seed=seed))[0]
 
     def _check_step(self, result: Any) -> None:
-        if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], dict)):
-            raise InputError(
-                "The environment's step() must return (observation, reward, terminated, "
-                "truncated, info dict), as Gymnasium's do."
-            )
-        self._check(result[0], "step")
+        self._check(require_step_result(result)[0], "step")
         self._step_checked = True
 
     def _check(self, obs: Any, method: str) -> None:
@@ -122,6 +115,21 @@ class Stepper:
                 )
 
 
+def require_reset_result(result: Any) -> Any:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise InputError("The environment's reset() must return (observation, info dict).")
+    return result
+
+
+def require_step_result(result: Any) -> Any:
+    if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], dict)):
+        raise InputError(
+            "The environment's step() must return (observation, reward, terminated, "
+            "truncated, info dict), as Gymnasium's do."
+        )
+    return result
+
+
 def _one_by_one(actions: np.ndarray) -> Any:
     if actions.ndim > 1:
         return actions
@@ -134,7 +142,7 @@ def _write(arrays: list[tuple[Any, np.ndarray]], row: int, obs: Any) -> None:
         array[row] = pick(obs, path) if path else obs
 
 
-def _number(reward: Any) -> float:
+def reward_number(reward: Any) -> float:
     try:
         return float(np.asarray(reward).item())
     except (TypeError, ValueError):

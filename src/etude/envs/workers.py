@@ -6,6 +6,7 @@ closes, and the memory is a file without a name, so `kill -9` leaves nothing beh
 """
 
 import contextlib
+import functools
 import mmap
 import os
 import signal
@@ -21,6 +22,7 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
+from etude.core import partition
 from etude.core.errors import EtudeError, InputError, first_line
 from etude.envs.base import EpisodeSeeds
 from etude.envs.stepper import Stepper, make_arrays
@@ -55,6 +57,69 @@ def _shared_arrays(descriptor: int, *shape: Any) -> dict[str, Any]:
     return make_arrays(count, observation, action, allocate)
 
 
+def without_a_screen() -> dict[str, str]:
+    """Return the variables with which simulators draw into memory."""
+    headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
+    return {"SDL_VIDEODRIVER": "dummy"} | ({"MUJOCO_GL": "egl"} if headless else {})
+
+
+class Worker:
+    """A process that calls the methods of what `build` returns. Its first reply is that it has."""
+
+    def __init__(
+        self, build: Callable[[], Any], files: tuple[int, ...] = (), *, draws: bool = False
+    ) -> None:
+        try:
+            packed = pack(build)
+        except Exception as error:
+            raise InputError(
+                f"The environment can't be sent to a worker ({first_line(error)}). Pass its class "
+                "instead of an object, or set env.workers=0."
+            ) from None
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                pass_fds=(theirs.fileno(), *files),
+                stdin=subprocess.DEVNULL,
+                env={"OMP_NUM_THREADS": "1", **(without_a_screen() if draws else {}), **os.environ},
+                start_new_session=True,
+            )
+        self._pipe.send_bytes(packed)
+
+    def send(self, method: str, *arguments: Any, size: int = 0) -> None:
+        with contextlib.suppress(OSError):  # reading the reply will say that it died
+            self._pipe.send((method, *arguments))
+
+    def receive(self, index: int | None = None) -> Any:
+        try:
+            reply = self._pipe.recv()
+        except (EOFError, OSError):
+            who = "An environment worker" if index is None else f"Environment worker {index}"
+            raise EtudeError(
+                f"{who} died with status {self._process.wait()}. Run with env.workers=0 to see "
+                "why; the same command resumes."
+            ) from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def hang_up(self) -> None:
+        self._pipe.close()
+
+    def close(self) -> None:
+        self.hang_up()
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+def _stepper(make: Any, rows: range, seeds: EpisodeSeeds, memory: int, shape: Any) -> Stepper:
+    return Stepper(make, rows, seeds, _shared_arrays(memory, *shape))
+
+
 class Workers:
     """Offers the methods of one `Stepper` over all the environments."""
 
@@ -65,37 +130,18 @@ class Workers:
         seeds: EpisodeSeeds,
         workers: int,
     ) -> None:
-        self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
+        self._workers: list[Worker] = []
         in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         with tempfile.TemporaryFile(dir=in_memory) as memory:
-            self.arrays = _shared_arrays(memory.fileno(), *shape)
+            self.arrays = _shared_arrays(file := memory.fileno(), *shape)
             try:
-                for rows in np.array_split(range(shape[0]), min(workers, shape[0])):
-                    self._start((make, range(rows[0], rows[-1] + 1), seeds, shape), memory.fileno())
+                for rows in partition.evenly(range(shape[0]), min(workers, shape[0])):
+                    build = functools.partial(_stepper, make, rows, seeds, file, shape)
+                    self._workers.append(Worker(build, (file,)))
                 self._replies()
             except BaseException:
                 self.close()
                 raise
-
-    def _start(self, job: Any, memory: int) -> None:
-        try:
-            packed = pack(job)
-        except Exception as error:
-            raise InputError(
-                f"The environment can't be sent to a worker ({first_line(error)}). Pass its class "
-                "instead of an object, or set env.workers=0."
-            ) from None
-        mine, theirs = Pipe()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(memory)],
-                pass_fds=(theirs.fileno(), memory),
-                stdin=subprocess.DEVNULL,
-                env={"OMP_NUM_THREADS": "1", **os.environ},
-                start_new_session=True,
-            )
-        self._workers.append((process, mine))
-        mine.send_bytes(packed)
 
     def rebuild(self, *arguments: Any) -> None:
         self._call("rebuild", *arguments)
@@ -105,52 +151,33 @@ class Workers:
         return any(ended), any(reports_success)
 
     def _call(self, *message: Any) -> list[Any]:
-        for _, pipe in self._workers:
-            with contextlib.suppress(OSError):  # reading the reply will say that it died
-                pipe.send(message)
+        for worker in self._workers:
+            worker.send(*message)
         return self._replies()
 
     def _replies(self) -> list[Any]:
-        replies = []
-        for index, (process, pipe) in enumerate(self._workers):
-            try:
-                reply = pipe.recv()
-            except (EOFError, OSError):
-                raise EtudeError(
-                    f"Environment worker {index} died with status {process.wait()}. Run with "
-                    "env.workers=0 to see why; the same command resumes."
-                ) from None
-            if isinstance(reply, Exception):
-                raise reply
-            replies.append(reply)
-        return replies
+        return [worker.receive(index) for index, worker in enumerate(self._workers)]
 
     def close(self) -> None:
-        for _, pipe in self._workers:
-            pipe.close()
-        for process, _ in self._workers:
-            try:
-                process.wait(5)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        for worker in self._workers:
+            worker.hang_up()
+        for worker in self._workers:
+            worker.close()
 
 
-def _serve(pipe: Connection, memory: int) -> None:
+def _serve(pipe: Connection) -> None:
     # A scheduler signals every process of a job, and the trainer needs its workers while it saves.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     try:
-        make, rows, seeds, shape = unpack(pipe.recv_bytes())
-        stepper = Stepper(make, rows, seeds, _shared_arrays(memory, *shape))
-        reply = None
+        served, reply = unpack(pipe.recv_bytes())(), None
         while True:
             try:
                 pipe.send(reply)
                 method, *arguments = pipe.recv()
             except (EOFError, OSError):
-                return stepper.close()
-            reply = getattr(stepper, method)(*arguments)
+                return served.close()
+            reply = getattr(served, method)(*arguments)
     except Exception as error:
         trace = WorkerError(f"in an environment worker:\n{traceback.format_exc()}")
         with contextlib.suppress(OSError):
@@ -160,4 +187,4 @@ def _serve(pipe: Connection, memory: int) -> None:
 if __name__ == "__main__":
     from etude.envs import workers  # under its own name, which the trainer can unpickle
 
-    workers._serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    workers._serve(Connection(int(sys.argv[1])))

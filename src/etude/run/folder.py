@@ -7,7 +7,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +21,38 @@ _CONTENTS = (
     *("checkpoints", "model", "best", "metrics.jsonl", "summary.json", "config.yaml"),
     *("curves.png", "episode.gif", "samples.md", "tensorboard", "wandb", "swanlab", "profile.json"),
 )
+STAGED = (*_CONTENTS, "stages", "stages.json")
 
 
 @contextlib.contextmanager
-def claim(folder: Path) -> Iterator[None]:
+def claim(folder: Path, contents: Sequence[str] = _CONTENTS) -> Iterator[None]:
     """Hold the folder for this process. The lock goes with the process, however that ends.
 
     If bad input comes to light before the first iteration is recorded, a new run is removed.
     """
     if was_a_run := (folder / _MARKER).exists():
         store.read_manifest(folder / _MARKER, RUN_FORMAT)
-    elif taken := [name for name in _CONTENTS if (folder / name).exists()]:
+    elif taken := [name for name in contents if (folder / name).exists()]:
         raise InputError(
             f"out={folder} is not a run, and its {taken[0]} would be overwritten. Choose another."
         )
     created = [path for path in (folder, *folder.parents) if not path.exists()]
+    with locked(folder):
+        try:
+            yield
+        except InputError:
+            begun = any(iterate_metrics(folder)) or any(folder.glob("stages/*/config.yaml"))
+            if not (was_a_run or begun):
+                for path in (folder / name for name in (*contents, _MARKER, ".lock")):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    for path in created:
+                        path.rmdir()
+            raise
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("a")
@@ -50,29 +67,21 @@ def claim(folder: Path) -> Iterator[None]:
             raise InputError(
                 f"Another process is training in {folder}. Wait for it, or choose another `out`."
             ) from None
-        try:
-            yield
-        except InputError:
-            if not was_a_run and not any(iterate_metrics(folder)):
-                for path in (folder / name for name in (*_CONTENTS, _MARKER, ".lock")):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    for path in created:
-                        path.rmdir()
-            raise
+        yield
 
 
 def mark(folder: Path) -> None:
     store.write_manifest(folder / _MARKER, RUN_FORMAT, [])
 
 
-def set_aside(folder: Path) -> None:
+def set_aside(folder: Path, contents: Sequence[str] = _CONTENTS) -> None:
     """Move a run's files next door. Whatever else the user keeps in the folder stays."""
-    if found := [name for name in _CONTENTS if (folder / name).exists()]:
+    if found := [name for name in contents if (folder / name).exists()]:
         names = (f"{folder.resolve()}.old-{number}" for number in itertools.count(1))
         aside = Path(next(name for name in names if not os.path.exists(name)))
         aside.mkdir()
-        mark(aside)
+        if (folder / _MARKER).exists():
+            mark(aside)
         for name in found:
             shutil.move(folder / name, aside / name)
         say(f"The earlier run is now in {aside}.")

@@ -11,14 +11,14 @@ from etude.core import registry, seeds, skeleton
 from etude.core.config import Config, text_keys, validate
 from etude.core.console import say
 from etude.core.devices import Runtime, choose_device, explain_out_of_memory
-from etude.core.errors import InputError, require
+from etude.core.errors import InputError
 from etude.core.graph import find_compiler
 from etude.core.interfaces import Algorithm, Policy
 from etude.core.recipe import Draft
 from etude.core.rng import borrowed_globals, seed_globals
 from etude.core.store import require_same_frozen
 from etude.run.stored import Stored
-from etude.run.tasks.base import Task
+from etude.run.tasks import choice
 
 NAMED_BY = {
     "env": "env.id",
@@ -27,19 +27,6 @@ NAMED_BY = {
     "reward": "reward.name",
 }
 _COMPILE_SECONDS = 30  # about what the compiler takes with a cold cache
-
-
-def _task_class(draft: Draft) -> type[Task]:
-    """The section that was set first decides, so a stray key is reported as unknown."""
-    sections = (key.split(".")[0] for key in draft.values)
-    if next((name for name in sections if name in ("env", "data")), "env") == "env":
-        from etude.run.tasks.control import ControlTask
-
-        return ControlTask
-    require("transformers", "llm")
-    from etude.run.tasks.language import LanguageTask
-
-    return LanguageTask
 
 
 class Job:
@@ -61,7 +48,8 @@ class Job:
                 )
             if part is None or isinstance(part, str):
                 del given[kind]
-        self.name, task_class = draft.name, _task_class(draft)
+        self.name, task_class = draft.name, choice.task_class(draft)
+        task_class.complete(draft, given)
         for key, default in task_class.defaults.items():
             draft.values.setdefault(key, default)
         loose = draft.resolve(text_keys(task_class.Recipe))
@@ -70,6 +58,7 @@ class Job:
             key = NAMED_BY[section]
             name = loose[section].get("name") if isinstance(loose[section], dict) else None
             name = name if isinstance(name, str) else task_class.defaults[key]
+            name = task_class.variants.get(name, name) if kind == "algorithm" else name
             return given[section] if section in given else registry.find(kind, name, key)
 
         policy_part = named("policy", "model")
@@ -86,12 +75,14 @@ class Job:
             )
         typed: Any = {name: (cls, ...) for name, cls in sections.items()}
         self.Recipe = create_model("Recipe", __base__=task_class.Recipe, **typed)
-        settings = draft.resolve(text_keys(self.Recipe))
+        self.text_keys = text_keys(self.Recipe)
+        settings = draft.resolve(self.text_keys)
         if not learns:
             del settings["algorithm"]
         self.recipe: Any = validate(self.Recipe, settings, draft.origins)
         self.task = task_class(self.recipe, policy_part, given)
         self.settled: dict[str, Any] = {}
+        self.small = True
         self.policy: Policy
         self.runtime: Runtime
 
@@ -161,13 +152,16 @@ class Job:
         return False
 
     @contextlib.contextmanager
-    def running(self, stored: Stored | None = None, *, hollow: bool = False) -> Iterator[None]:
+    def running(
+        self, stored: Stored | None = None, *, hollow: bool = False, placed: bool = True
+    ) -> Iterator[None]:
         """Open the task and place the policy. Afterwards, leave the process as it was."""
         threads = torch.get_num_threads()
         try:
             with borrowed_globals(), contextlib.closing(self.task):
                 self.settle(self.task.open())
-                self.place(stored, hollow=hollow)
+                if placed:
+                    self.place(stored, hollow=hollow)
                 if (wanted := self.recipe.train.threads) != "auto" or self.small:
                     torch.set_num_threads(1 if wanted == "auto" else wanted)
                 yield
@@ -185,6 +179,7 @@ def _config_class(part: Any, base: type[Config], section: str) -> type[Config]:
         raise InputError(
             f"{section}.name: {registry.name_of(part).partition(':')[2]} does not fit this recipe, "
             f"as its Config does not derive from {base.__name__}. Environments go with recipe "
-            "`ppo`, RolloutConfig and NetworkConfig; prompts go with `grpo` and GroupConfig."
+            "`ppo`, RolloutConfig and NetworkConfig; prompts go with `grpo` and GroupConfig; "
+            "chunks of actions with `vla-ppo` and ChunkConfig."
         )
     return cls

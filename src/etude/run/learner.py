@@ -76,7 +76,8 @@ class Learner:
             recipe.backend, self.algorithm, job.policy, job.runtime, recipe.seed, self.ranks
         )
         self.feed = None if workers is None else self._feed(workers)
-        self.source: Source = self.feed or self.task.build_source(recipe.algorithm)
+        collected: Source = self.feed or self.task.build_source(recipe.algorithm)
+        self.source = self.task.layered(collected, self.ranks)
         cleanup.callback(self.source.close)
         if self.feed:
             self.feed.open()

@@ -1,15 +1,23 @@
-"""`etude.load` and `etude.evaluate`: using a policy that is on disk."""
+"""Using a policy that is on disk: to load, evaluate, compare or export it."""
 
+import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from etude.core import store
 from etude.core.errors import InputError, suggest
 from etude.core.interfaces import Policy
 from etude.core.recipe import Draft, escape, read_recipe
 from etude.core.rng import borrowed_globals
+from etude.core.scores import Scores, difference
 from etude.run.job import NAMED_BY, Job
 from etude.run.stored import Stored, open_stored
+
+_POSING = ("seed", "env", "data", "reward", "eval")
+_PROMPTING = ("system_prompt", "template", "chat")
+_FORMATS = ("hf", "adapter")
 
 
 def _reopen(
@@ -20,12 +28,13 @@ def _reopen(
     if stored is None:
         path = Path(model).expanduser()
         is_path = isinstance(model, Path) or str(model).startswith(("/", ".", "~", "runs/"))
-        needs_data = "reward" in given and not asked.keys() & {"data.path", "data.task"}
+        needs_data = "reward" in given and not asked.keys() & {"data.path", "data.task", "env.id"}
         if not path.exists() and (is_path or needs_data):
             hint = suggest(str(path), map(str, path.parent.glob("*/"))) or "Check the path."
             hub = "" if is_path else " To score a model from the hub, give data.path or data.task."
             raise InputError(f"There is no run or model at {path}. {hint}{hub}")
-        draft = read_recipe("grpo", {"policy.model": escape(str(model))})
+        acts = asked.get("env.id") or asked.get("policy.name") in ("pi0", "pi05")
+        draft = read_recipe("vla-ppo" if acts else "grpo", {"policy.model": escape(str(model))})
         draft.update(overrides)
         return Job(draft, given, learns=False), None
 
@@ -50,10 +59,14 @@ def _reopen(
                 f"{model} names {key}={name}, and using that runs code. If you trust it, "
                 f"add --trust (trust=True in Python), or pass it yourself as {kind}=."
             )
-    if any(key.startswith("data.") for key in asked):
+    if any(key.startswith("data.") for key in asked) or (
+        "env.id" in asked and "kind" in draft.values
+    ):
         draft.update({"eval.episodes": "auto"})  # the stored count was of other prompts
     if asked.get("data.path") and not _same_file(asked["data.path"], draft.values.get("data.path")):
         draft.update({"data.held_out": "all"})  # none of it was trained on
+        if "kind" in draft.values:
+            draft.update({"data.episodes": []})
     draft.update(overrides)
     return Job(draft, given, learns=False), stored
 
@@ -89,6 +102,29 @@ def load(
     return job.policy
 
 
+def _scored(
+    model: str | Path,
+    overrides: Mapping[str, Any],
+    given: dict[str, Any],
+    trust: bool,
+    video: str | Path | None = None,
+) -> tuple[Job, Scores]:
+    if video and not (Path(video).suffix == ".gif" and Path(video).parent.is_dir()):
+        raise InputError(f"Can't write a video to {video}. Give a .gif in a folder that exists.")
+    job, stored = _reopen(model, overrides, given, trust)
+    if job.recipe.eval.episodes == 0:
+        if "eval.episodes" in _keys(overrides):
+            raise InputError("eval.episodes=0 leaves nothing to evaluate. Set it to 1 or more.")
+        job.settle({"eval.episodes": "auto"})
+    with job.running(stored):
+        scores = job.task.evaluate("test")
+        if video and scores.first_actions:
+            with tempfile.TemporaryDirectory() as folder:
+                if drawn := job.task.illustrate(Path(folder), [], scores):
+                    shutil.move(drawn, video)
+        return job, scores
+
+
 def evaluate(
     model: str | Path,
     overrides: Mapping[str, Any] | None = None,
@@ -97,13 +133,56 @@ def evaluate(
     policy: Any = None,
     reward: Any = None,
     trust: bool = False,
+    video: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score a model on held-out episodes, and return what summary.json has under `eval`."""
     given = {"env": env, "policy": policy, "reward": reward}
-    job, stored = _reopen(model, overrides or {}, given, trust)
-    if job.recipe.eval.episodes == 0:
-        if "eval.episodes" in _keys(overrides or {}):
-            raise InputError("eval.episodes=0 leaves nothing to evaluate. Set it to 1 or more.")
-        job.settle({"eval.episodes": "auto"})
-    with job.running(stored):
-        return job.task.evaluate("test").summary()
+    return _scored(model, overrides or {}, given, trust, video)[1].summary()
+
+
+def compare(
+    first: str | Path,
+    second: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    env: Any = None,
+    policy: Any = None,
+    reward: Any = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Score two models on the episodes that the first is evaluated on.
+
+    Return their scores as `first` and `second`, and as `difference` what the second gains.
+    """
+    given = {"env": env, "policy": policy, "reward": reward}
+    mine, theirs = (_reopen(model, overrides or {}, given, trust)[0] for model in (first, second))
+    if type(mine.task) is not type(theirs.task):
+        raise InputError(f"{first} and {second} are different kinds of model. Evaluate them apart.")
+    job, one = _scored(first, overrides or {}, given, trust)
+    posed = {key: value for key, value in job.settings().items() if key in _POSING}
+    for key in _PROMPTING:  # how a model is spoken to is its own
+        posed.get("data", {}).pop(key, None)
+    if "env" in posed:  # or else arguments that only the second has would stay
+        posed = {"env.kwargs": {}} | posed
+    other = _scored(second, escape(posed), given, trust)[1]
+    return {"first": one.summary(), "second": other.summary(), "difference": difference(one, other)}
+
+
+def export(
+    model: str | Path, form: str, to: str | Path, *, policy: Any = None, trust: bool = False
+) -> Path:
+    """Write a model in the format `hf` or `adapter` into a new folder."""
+    to = Path(to).expanduser()
+    if form not in _FORMATS:
+        raise InputError(f"--format {form} is unknown. {suggest(form, _FORMATS)}")
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise InputError(f"{to} is there already. Give a new or an empty folder.")
+    job, stored = _reopen(model, {"device": "cpu"}, {"policy": policy}, trust)
+    with borrowed_globals():
+        job.place(stored)
+    try:
+        with store.atomic_folder(to.resolve()) as folder:
+            job.task.export(form, folder)
+    except OSError as error:
+        raise InputError(f"Can't write {to}: {error.strerror}. Choose another --to.") from None
+    return to

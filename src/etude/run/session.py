@@ -15,7 +15,7 @@ from etude.core.console import say, show
 from etude.core.errors import InputError
 from etude.core.interfaces import Policy
 from etude.core.recipe import to_yaml
-from etude.core.scores import describe
+from etude.core.scores import MEASURES, describe, rank
 from etude.run import folder as run_folder
 from etude.run import plots, profile, resume, trackers
 from etude.run.fingerprint import arguments_fingerprint
@@ -55,8 +55,12 @@ class Session:
     ) -> None:
         self.job, self.callbacks, self.signals, self.fresh = job, callbacks, signals, fresh
         train = job.recipe.train
-        self.budget = Budget(train.steps, train.iterations)
-        if not (train.steps or train.iterations):
+        if train.epochs and not job.task.has_epochs:
+            raise InputError(
+                "train.epochs counts passes over recorded episodes, which this recipe does not "
+                "make. Set train.steps or train.iterations."
+            )
+        if not (train.steps or train.iterations or train.epochs):
             raise InputError("The run has no budget. Set train.steps or train.iterations.")
         trackers.require_trackers(job.recipe.log.to)
         self.deadline = Deadline(train.max_time and seconds(train.max_time), started)
@@ -83,6 +87,7 @@ class Session:
     def _identify(self) -> None:
         job, described = self.job, self.trainer.describe()
         job.settle(described.settled)
+        self.budget = Budget(job.recipe.train.steps, job.recipe.train.iterations)
         shaping = resume.learning_settings(job.Recipe, job.settings())
         for kind, part in job.task.given.items():
             shaping[f"the arguments of {kind}="] = arguments_fingerprint(part)
@@ -191,15 +196,10 @@ class Session:
     def _validate(self) -> Metrics:
         summary, best = self.trainer.evaluate("validation").summary(), self.record["best"]
 
-        def rank(scores: dict[str, Any]) -> tuple[float, float]:
-            return scores.get("success", 0.0), scores["reward"]
-
         if best is None or rank(summary) > rank(best):
             self.trainer.save_model(self.folder / "best", self.card())
             self.record["best"] = {"iteration": self.position.iteration, **summary}
-        return {
-            f"validation/{name}": summary[name] for name in ("reward", "success") if name in summary
-        }
+        return {f"validation/{name}": summary[name] for name in MEASURES if name in summary}
 
     def card(self) -> dict[str, Any]:
         return {

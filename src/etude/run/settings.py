@@ -13,15 +13,17 @@ from etude.run.cluster_config import ClusterConfig
 class TrainConfig(Config):
     # The budget is free in one direction only; run/resume.py holds it to that.
     free = (
-        *("steps", "iterations", "max_time", "checkpoint_every", "keep", "resume_from"),
+        *("steps", "iterations", "epochs", "max_time", "checkpoint_every", "keep", "resume_from"),
         *("allow_changes", "compile", "threads", "profile"),
     )
     added_keys = ("max_staleness",)
 
     steps: PositiveInt | None = None
-    """The budget, in environment steps or sampled completions."""
+    """The budget, in environment steps, sampled completions or examples."""
     iterations: PositiveInt | None = None
     """Or the budget in iterations. The one given last holds."""
+    epochs: PositiveInt | None = None
+    """Or, for fine-tuning, in passes over the data."""
     max_time: str | None = None
     """Such as 3h50m: save and exit with status 75 before an iteration would overrun it."""
     checkpoint_every: PositiveInt | str = "15m"
@@ -65,6 +67,13 @@ class EvalConfig(Config):
     """Where an evaluation episode that never ends is cut."""
     video: bool = True
     """Draw episode.gif after training in an environment."""
+
+
+class StagesConfig(Config):
+    free = "all"
+
+    pipeline_stages: PositiveInt = 1
+    """Parts of the environments, of which one steps while the policy acts for another."""
 
 
 class LogConfig(Config):

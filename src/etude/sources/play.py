@@ -30,8 +30,7 @@ def play(
     """
     count = envs.num_envs
     owed = np.array([len(share) for share in np.array_split(range(episodes), count)])
-    rewards: list[float] = []
-    successes: list[float] = []
+    results: dict[tuple[int, int], tuple[float, float]] = {}
     first_actions: list[np.ndarray] = []
     reports_success, cut, time = False, 0, 0
     begun = np.zeros(count, np.int64)
@@ -56,8 +55,7 @@ def play(
             won |= info.get("success", False)
             reports_success |= "success" in info
             for env in np.flatnonzero(playing & (done | (length >= max_steps))):
-                rewards.append(float(total[env]))
-                successes.append(float(won[env]))
+                results[int(env), int(begun[env])] = float(total[env]), float(won[env])
                 owed[env] -= 1
                 begun[env] += 1
                 cut += not done[env]
@@ -68,4 +66,6 @@ def play(
             f"{cut} evaluation episodes had not ended after eval.max_steps={max_steps} and were "
             "cut. Give the environment a time limit with env.max_episode_steps."
         )
+    # In an order that does not depend on the policy, so that two can be compared pair by pair.
+    rewards, successes = map(list, zip(*(results[key] for key in sorted(results)), strict=True))
     return Scores(rewards, successes if reports_success else None, first_actions=first_actions)

@@ -15,7 +15,7 @@ class ChunkConfig(Config):
     """The keys that a run does not take over from the model that it starts from."""
 
     name: str = "vla"
-    """vla (a backbone and a head), pi0, pi05, a registered name, or module:Class."""
+    """vla (a backbone and a head), pi0 or pi05."""
     model: str | None = None
     """A run or model to start from, with its keys and normalisation. For pi0, also its own."""
     chunk: PositiveInt = 4

@@ -10,7 +10,9 @@ from etude.core import seeds, timeline
 from etude.core.config import Config
 from etude.core.devices import Runtime
 from etude.core.errors import InputError, suggest
-from etude.core.interfaces import AlgorithmConfig, Policy
+from etude.core.interfaces import AlgorithmConfig, Policy, Source
+from etude.core.ranks import Ranks
+from etude.core.recipe import Draft
 from etude.core.rng import seed_globals
 from etude.core.scores import Scores
 from etude.core.seeds import Split
@@ -33,10 +35,18 @@ class Task(ABC):
     """What an algorithm's `Config` derives from if it can learn from this task."""
     Source: ClassVar[type[Divisible]]
     defaults: ClassVar[dict[str, str]]
-    helper: ClassVar[str]
-    """The component that serves its rollouts: `env` or `reward`."""
-    units_key: ClassVar[str]
+    variants: ClassVar[dict[str, str]] = {}
+    """The classes that names of algorithms stand for in this task, where they differ."""
+    helper: str
+    """The component that serves its rollouts: `env`, `reward`, or none."""
+    units_key: str
     """The key that says how many units a batch has."""
+    has_epochs = False
+    """Whether it learns from a data set, and so can turn `train.epochs` into steps."""
+
+    @classmethod  # noqa: B027 - most have nothing to add
+    def complete(cls, draft: Draft, given: dict[str, Any]) -> None:
+        """Fill in the keys that follow from others, before they are validated."""
 
     def __init__(self, recipe: Any, policy_part: Any, given: dict[str, Any]) -> None:
         self.recipe, self.policy_part, self.given = recipe, policy_part, given
@@ -91,6 +101,13 @@ class Task(ABC):
     @abstractmethod
     def save_policy(self, policy: Any, folder: Path) -> None: ...
 
+    def export(self, form: str, folder: Path) -> None:
+        """Write the policy in another project's format."""
+        raise InputError(
+            f"--format {form} is not there for this model. Its model/ folder holds safetensors, "
+            "which etude.load opens."
+        )
+
     def card(self) -> dict[str, Any]:
         """Return what `build_policy` needs of a stored policy besides its recipe and weights."""
         return {}
@@ -109,6 +126,10 @@ class Task(ABC):
     @abstractmethod
     def build_source(self, algorithm: Any, units: range | None = None) -> Divisible:
         """Return the source of whole batches, or of some units of each."""
+
+    def layered(self, source: Source, ranks: Ranks) -> Source:
+        """Return what a rank learns from, given its share of what is collected."""
+        return source
 
     @abstractmethod
     def episodes(self, split: Split) -> int:

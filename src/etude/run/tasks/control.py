@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import PositiveInt
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from etude.core import partition, seeds, store
-from etude.core.config import Config
 from etude.core.console import say
 from etude.core.errors import DamagedError, InputError
 from etude.core.interfaces import RolloutConfig
@@ -27,7 +25,7 @@ from etude.envs.factory import EnvConfig, EnvFactory, EnvFacts
 from etude.envs.render import write_gif
 from etude.envs.threaded import ThreadedEnvs
 from etude.policies.control import ControlPolicy, NetworkConfig
-from etude.run.settings import Recipe
+from etude.run.settings import Recipe, StagesConfig
 from etude.run.stored import Stored, require_stored
 from etude.run.tasks.base import Task, freeze
 from etude.sources.acting import Acting
@@ -39,13 +37,6 @@ _WEIGHTS = "model.safetensors"
 _EVALUATION_ENVS = 20  # fixed, so that a score does not depend on env.num_envs
 _LONGEST_VIDEO = 1000
 _SPACES = ("observation", "action")
-
-
-class StagesConfig(Config):
-    free = "all"
-
-    pipeline_stages: PositiveInt = 1
-    """Parts of the environments, of which one steps while the policy acts for another."""
 
 
 class ControlRecipe(Recipe):

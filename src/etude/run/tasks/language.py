@@ -114,6 +114,9 @@ class LanguageTask(Task):
                 {name: x.cpu().contiguous() for name, x in own.items()}, folder / _OWN_WEIGHTS
             )
 
+    def export(self, form: str, folder: Path) -> None:
+        self.save_policy(self.policy, folder) if form == "hf" else super().export(form, folder)
+
     def connect(self, policy: Any, runtime: Runtime) -> None:
         super().connect(policy, runtime)
         self.engine = BuiltinEngine(policy, runtime)

@@ -1,0 +1,208 @@
+"""PPO and GRPO for a policy that emits H actions of D dimensions at once.
+
+A row is a chunk. Its `mask` [B, H] is false where the episode had ended before an action.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from etude.algorithms.advantages import all_equal_in_group, discounted_sum, whiten
+from etude.algorithms.grpo import GRPO
+from etude.algorithms.losses import as_terms, corrected, decoupled, kl_estimate
+from etude.algorithms.ppo import PPO
+from etude.core.batch import Batch, per_row
+from etude.core.config import Config
+from etude.core.interfaces import Context, Outputs
+
+Level = Literal["chunk", "action", "dimension"]
+
+
+class ChunkSettings(Config):
+    logprob_level: Level = "action"
+    """What has a probability ratio of its own: a chunk, each action, or each dimension."""
+    demo_coef: float = Field(0.0, ge=0)
+    """Weight of the imitation loss on the demonstrations of data.path."""
+
+
+def at_level(values: Tensor, mask: Tensor, level: Level) -> Tensor:
+    """Sum the executed entries of [B, H, D] to [B], [B, H] or [B, H, D]."""
+    values = torch.where(mask[..., None], values, 0.0)
+    return values if level == "dimension" else values.sum((1, 2) if level == "chunk" else 2)
+
+
+def leveled(batch: Batch, config: Any, ctx: Context) -> Batch:
+    """Give `logprob`, `weight` and `advantage` the shape of `config.logprob_level`."""
+    mask, level = batch["mask"], config.logprob_level
+    executed = at_level(torch.ones_like(batch["logprob"]), mask, level) > 0
+    batch = batch | {
+        "logprob": at_level(batch["logprob"], mask, level),
+        "weight": per_row(batch["weight"], executed) * executed,
+        "advantage": per_row(batch["advantage"], executed).expand(executed.shape),
+    }
+    if "staleness" in batch:
+        proximal = at_level(ctx.score("policy", batch)["logprob"], mask, level)
+        batch = decoupled(batch, proximal, config.importance_cap, ctx)
+    return batch
+
+
+def forward(models: Mapping[str, Any], minibatch: Batch, config: Any) -> Outputs:
+    outputs = dict(models["policy"].evaluate(minibatch["obs"], minibatch["action"]))
+    for name in ("logprob", "entropy"):
+        outputs[name] = at_level(outputs[name], minibatch["mask"], config.logprob_level)
+    if config.demo_coef:  # each row comes with a demonstrated chunk
+        demo = minibatch["demo"]
+        losses = models["policy"].imitate(demo["obs"], demo["action"], demo["key"])
+        outputs["demo_loss"] = (losses * demo["mask"]).sum(1) / demo["mask"].sum(1).clamp(min=1)
+    return outputs
+
+
+def with_terms(terms: Outputs, **added: tuple[float, Tensor]) -> Outputs:
+    """Add each named term to the loss, times its coefficient."""
+    loss = terms["loss"]
+    for coefficient, term in added.values():
+        loss = loss + coefficient * per_row(term, loss)
+    return terms | {"loss": loss} | {name: term for name, (_, term) in added.items()}
+
+
+def _with_demos(terms: Outputs, outputs: Outputs, config: Any) -> Outputs:
+    if not config.demo_coef:
+        return terms
+    return with_terms(terms, demo_loss=(config.demo_coef, outputs["demo_loss"]))
+
+
+class ChunkPPO(PPO):
+    class Config(ChunkSettings, PPO.Config):
+        lr: float = Field(1e-4, ge=0)
+        epochs: int = Field(2, ge=1)
+        minibatch_size: int | None = Field(256, ge=1)
+        rollout_steps: int = Field(64, ge=1)
+        """Steps per environment per iteration, rounded up to whole episodes."""
+        normalize_reward: bool = False
+        reward_level: Literal["chunk", "action"] = "chunk"
+        """What has a reward, a value and an advantage of its own. Dimensions share an action's."""
+
+        @model_validator(mode="after")
+        def _has_a_ratio_for_each_advantage(self) -> Self:
+            if (self.reward_level, self.logprob_level) == ("action", "chunk"):
+                raise ValueError(
+                    "algorithm.reward_level=action gives each action an advantage, and "
+                    "logprob_level=chunk one ratio for them all. Set that to action or dimension."
+                )
+            return self
+
+    def prepare(self, batch: Batch, ctx: Context) -> Batch:
+        mask, rewards, gamma = batch["mask"], batch["rewards"], self.config.gamma
+        times, length = torch.arange(mask.shape[1], device=mask.device), mask.sum(1)
+        discounted = (rewards * gamma**times).sum(1)
+        scale: Any = 1.0
+        if self.config.normalize_reward:
+            returns = ctx.models["policy"].returns
+            to_come = discounted_sum(discounted, ~batch["last"] * gamma**length)
+            returns.update(to_come, batch["weight"], ctx)
+            scale = returns.scale.clamp(max=100)  # all returns may be 0 at first
+        steps = {key: batch[key] for key in ("terminated", "last", "next_value")}
+        if self.config.reward_level == "chunk":
+            value = batch["value"][:, 0]
+            steps |= {"reward": scale * discounted, "value": value, "discount": gamma**length}
+        else:  # a row for each action, of which a chunk's last one takes the chunk's flags
+            value, ends = batch["value"], times == length[:, None] - 1
+            steps = {key: (x[:, None] * ends)[mask] for key, x in steps.items()}
+            steps |= {"reward": scale * rewards[mask], "value": value[mask]}
+        steps["next_value"] = steps["next_value"].where(steps["last"], steps["value"].roll(-1))
+        advantage = self.advantage(steps, self.config)
+        if value.ndim == 2:
+            advantage = torch.zeros_like(value).masked_scatter(mask, advantage)
+        batch |= {"advantage": advantage, "return": advantage + value}
+        return leveled(batch, self.config, ctx)
+
+    def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
+        if self.config.normalize_advantage:
+            advantage, weight = minibatch["advantage"], minibatch["weight"]
+            minibatch["advantage"] = whiten(advantage.flatten(), weight.flatten(), ctx).view_as(
+                weight
+            )
+        return minibatch
+
+    def forward(self, models: Mapping[str, Any], minibatch: Batch) -> Outputs:
+        return forward(models, minibatch, self.config)
+
+    def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
+        config, target = self.config, minibatch["return"]
+        terms = corrected(as_terms(self.policy_loss(outputs, minibatch, config)), minibatch)
+        value = outputs["value"] if target.ndim == 2 else outputs["value"][:, 0]
+        terms = with_terms(
+            terms | {"policy_loss": terms["loss"]},
+            value_loss=(config.value_coef, (value - target).square()),
+            entropy=(-config.entropy_coef, outputs["entropy"]),
+        )
+        return _with_demos(terms, outputs, config)
+
+
+class ChunkGRPO(GRPO):
+    """A group is episodes from one initial state. Each chunk gets its episode's advantage."""
+
+    class Config(ChunkSettings, GRPO.Config):
+        lr: float = Field(1e-4, ge=0)
+        minibatch_size: int | None = Field(256, ge=1)
+        """Chunks per optimiser step; null takes the whole batch."""
+        average: Literal["sequence", "token"] = "sequence"
+        """Whether each episode weighs the same (sequence), or each chunk (token)."""
+        success_band: tuple[float, float] = (0.0, 1.0)
+        """Groups whose share of successes lies outside it, ends included, are dropped."""
+
+        @model_validator(mode="after")
+        def _is_a_band(self) -> Self:
+            if not 0 <= self.success_band[0] <= self.success_band[1] <= 1:
+                raise ValueError(
+                    f"algorithm.success_band={list(self.success_band)} holds no share. Give "
+                    "[low, high] between 0 and 1, such as [0.1, 0.9]."
+                )
+            return self
+
+    def prepare(self, batch: Batch, ctx: Context) -> Batch:
+        config, last = self.config, batch["last"]
+        episode = last.cumsum(0) - last.long()
+        total = batch["reward"].new_zeros(int(last.sum())).index_add_(0, episode, batch["reward"])
+        episodes = {"reward": total, "group": batch["group"][last]}
+        member = episodes["group"].unique(return_inverse=True)[1]
+        share = (member.bincount(batch["success"][last].double()) / member.bincount())[member]
+        kept = (share >= config.success_band[0]) & (share <= config.success_band[1])
+        equal, count = all_equal_in_group(episodes), ctx.sum(torch.ones_like(total))
+        ctx.log("equal_groups", ctx.sum(equal.float()) / count)
+        ctx.log("dropped_groups", ctx.sum((~kept).float()) / count)
+
+        batch["advantage"] = self.advantage(episodes, config)[episode]
+        batch["weight"] = batch["weight"] * kept[episode]
+        batch = leveled(batch, config, ctx)
+        if config.average == "sequence":
+            entries = (batch["weight"] > 0).reshape(len(last), -1).sum(1)
+            sizes = torch.zeros_like(total).index_add_(0, episode, entries.float()).clamp(min=1)
+            batch["weight"] = batch["weight"] / per_row(sizes[episode], batch["weight"])
+        batch["skip"] = ~kept[episode]
+        if config.kl_coef:
+            reference = ctx.score("reference", batch)["logprob"]
+            batch["reference_logprob"] = at_level(reference, batch["mask"], config.logprob_level)
+        elif config.skip_equal_groups and self._loss_is_only_the_surrogate():
+            idle = (batch["advantage"] == 0).reshape(len(last), -1).all(1)
+            batch["skip"] |= equal[episode] & idle
+        return batch
+
+    def forward(self, models: Mapping[str, Any], minibatch: Batch) -> Outputs:
+        return forward(models, minibatch, self.config)
+
+    def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
+        config = self.config
+        terms = corrected(as_terms(self.policy_loss(outputs, minibatch, config)), minibatch)
+        if config.kl_coef:
+            reference, weight = minibatch["reference_logprob"], minibatch["weight"]
+            kl = kl_estimate(outputs["logprob"], reference, weight)
+            terms = with_terms(terms, kl=(config.kl_coef, kl))
+        return _with_demos(terms, outputs, config) | {"entropy": outputs["entropy"]}
+
+    def _loss_is_only_the_surrogate(self) -> bool:
+        plain = self.config.loss == "clipped" and type(self).loss is ChunkGRPO.loss
+        return plain and not self.config.demo_coef

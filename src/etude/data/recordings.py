@@ -1,0 +1,251 @@
+"""The `data` section of an embodied recipe: which recorded episodes to use, and as what."""
+
+import functools
+import re
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from etude.core import seeds
+from etude.core.batch import Batch
+from etude.core.config import Config
+from etude.core.console import warn
+from etude.core.embodiment import ActionMode, Normalization, pack_texts, renamed
+from etude.core.errors import InputError, suggest
+from etude.core.seeds import Split
+from etude.data.images import resized
+from etude.data.lerobot import Dataset
+
+STATE, DONE, INTERVENTION = "observation.state", "next.done", "intervention"
+_SAMPLED = 200_000  # frames from which quantiles are taken
+
+
+class RecordingsConfig(Config):
+    path: str | None = None
+    """The folder of a LeRobot data set, v2.1 or v3."""
+    episodes: list[NonNegativeInt | str] = []  # noqa: RUF012 - pydantic copies it
+    """Those to use, such as [0-9, 15]; none uses all."""
+    keep: Literal["all", "successes", "interventions"] = "all"
+    """What is imitated: everything, successful episodes, or the steps that a person took."""
+    held_out: NonNegativeInt | float | Literal["all"] = 0.1
+    """A share or a number of the episodes that are not trained on. Every third one validates."""
+    cameras: dict[str, str | None] = {}  # noqa: RUF012
+    """New names of cameras, as {old: new}; null drops one."""
+    image_size: tuple[PositiveInt, PositiveInt] | None = None
+    """The height and width to which images are scaled as they are read."""
+    shift: float = Field(0.0, ge=0, lt=0.5)
+    """Augmentation: move each image by up to this share of its sides."""
+    jitter: float = Field(0.0, ge=0, lt=1)
+    """Augmentation: change brightness, contrast and saturation by up to this share."""
+    buffer_mb: PositiveInt = 512
+    """The frames that are held, and shuffled, at once."""
+    success_key: str = "next.success"
+    """The column that marks success. One that starts with next. speaks of the following frame."""
+    action_units: list[str] | None = None
+    """The unit of each dimension, or one for all, if the data set does not say."""
+    action_mode: ActionMode | None = None
+    """Whether actions are absolute or relative, if the data set does not say."""
+
+
+def windows(actions: Any, usable: Any, last: Any, horizon: int, rows: Any = None) -> Batch:
+    """Return the chunks [B, T, D] that start at some frames, or at all.
+
+    `mask` ends with the episode, or before an action that is not usable. From there on a chunk
+    repeats its last action, so nothing that is masked can reach a loss.
+    """
+    rows = np.arange(len(actions)) if rows is None else rows
+    index = np.minimum(rows[:, None] + np.arange(horizon), len(actions) - 1)
+    goes_on = usable[index]
+    goes_on[:, 1:] &= ~last[index[:, :-1]]
+    mask = np.logical_and.accumulate(goes_on, 1)
+    index = np.minimum(index, (rows + np.maximum(mask.sum(1) - 1, 0))[:, None])
+    return {"action": torch.from_numpy(actions[index]), "mask": torch.from_numpy(mask)}
+
+
+class Recordings:
+    def __init__(self, config: RecordingsConfig) -> None:
+        assert config.path is not None
+        self.config, self.dataset = config, Dataset(config.path)
+        found = self.dataset.embodiment
+        self._cameras = renamed(
+            {name: name for name in found.cameras}, config.cameras, "data.cameras"
+        )
+        sizes = {
+            n: list(config.image_size or found.cameras[old]) for n, old in self._cameras.items()
+        }
+        units = config.action_units
+        if units and len(units) not in (1, found.action_size):
+            raise InputError(
+                f"data.action_units has {len(units)} entries, and an action has "
+                f"{found.action_size}. Give one for each, or one for all."
+            )
+        self.embodiment = replace(
+            found,
+            cameras=sizes,
+            action_units=units * (found.action_size // len(units)) if units else found.action_units,
+            action_mode=config.action_mode or found.action_mode,
+        )
+        if not (sizes or found.state_size):
+            raise InputError(f"{config.path} gives neither a camera nor '{STATE}' to learn from.")
+        if config.keep == "interventions":
+            self._require(INTERVENTION, "data.keep=interventions")
+        self._table = functools.lru_cache(8)(self._read_table)
+        self.splits = self._split(self._chosen())
+        self.next_shows_success = config.success_key.startswith("next.")
+
+    def _require(self, column: str, why: str) -> None:
+        if column not in self.dataset.columns:
+            hint = suggest(column, self.dataset.columns)
+            raise InputError(
+                f"{why} needs the column '{column}', and {self.config.path} has none. {hint}"
+            )
+
+    def _chosen(self) -> list[int]:
+        lengths, chosen = self.dataset.lengths, set[int]()
+        for entry in map(str, self.config.episodes):
+            if not (span := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", entry.replace(" ", ""))):
+                raise InputError(
+                    f"data.episodes: '{entry}' is no episode. Write such as [0-9, 15]."
+                )
+            first, last = int(span[1]), int(span[2] or span[1])
+            if first > last or not {first, last} <= lengths.keys():
+                raise InputError(
+                    f"data.episodes names {entry}, and {self.config.path} has episodes "
+                    f"{min(lengths)} to {max(lengths)}. Choose among those."
+                )
+            chosen |= {episode for episode in lengths if first <= episode <= last}
+        episodes = sorted(chosen or lengths)
+        if self.config.keep == "all":
+            return episodes
+        column = self.config.success_key if self.config.keep == "successes" else INTERVENTION
+        self._require(column, f"data.keep={self.config.keep}")
+        if kept := [e for e in episodes if (self._table(e)[column] > 0).any()]:
+            return kept
+        raise InputError(f"data.keep={self.config.keep} leaves no episode of {self.config.path}.")
+
+    def _split(self, episodes: list[int]) -> dict[Split, list[int]]:
+        wanted = self.config.held_out
+        if wanted == "all":
+            return {"train": [], "validation": [], "test": episodes}
+        if not (0 <= wanted < 1 or wanted == int(wanted) > 0):
+            raise InputError(f"data.held_out={wanted} is neither a share under 1 nor a number.")
+        count = int(wanted) if wanted >= 1 else round(wanted * len(episodes))
+        count = max(count, int(wanted > 0 and len(episodes) > 1))
+        if count >= len(episodes):
+            raise InputError(
+                f"Of {len(episodes)} episodes, data.held_out={wanted} leaves none to train on. "
+                "Lower it."
+            )
+        order = [episodes[i] for i in seeds.keys(0, np.array(episodes)).argsort()]
+        validation = order[:count][1::3]
+        test = set(order[:count]) - set(validation)
+        return {
+            "train": sorted(order[count:]),
+            "validation": sorted(validation),
+            "test": sorted(test),
+        }
+
+    def frames(self, split: Split) -> int:
+        return sum(self.dataset.lengths[episode] for episode in self.splits[split])
+
+    @property
+    def frame_bytes(self) -> int:
+        pixels = sum(height * width for height, width in self.embodiment.cameras.values())
+        return 3 * pixels + 4 * self.embodiment.state_size
+
+    def _read_table(self, episode: int) -> dict[str, np.ndarray]:
+        wanted = {"action", STATE, DONE, INTERVENTION, self.config.success_key}
+        table = self.dataset.table(episode, wanted & self.dataset.columns)
+        table.setdefault(STATE, np.zeros((len(table["action"]), 0), np.float32))
+        for name in ("action", STATE):
+            if not (finite := np.isfinite(table[name]).all(1)).all():
+                raise InputError(
+                    f"{self.config.path}: '{name}' is not finite in frame {finite.argmin()} of "
+                    f"episode {episode}. Mend it, or leave it out with data.episodes."
+                )
+        return table
+
+    def _usable(self, table: dict[str, np.ndarray]) -> np.ndarray:
+        """Return the frames whose action is to be imitated. One after the end has none."""
+        usable = np.ones(len(table["action"]), bool)
+        if DONE in table and len(usable) > 1 and np.count_nonzero(table[DONE][-3:-1]) == 1:
+            usable[-1] = not table[DONE][-2]
+        if self.config.keep == "interventions":
+            usable &= table[INTERVENTION] > 0
+        return usable
+
+    def _successes(self, table: dict[str, np.ndarray]) -> np.ndarray:
+        flags = table.get(self.config.success_key, np.zeros(len(table["action"]))) > 0
+        return np.append(False, flags[:-1]) if self.next_shows_success else flags
+
+    def require_successes(self) -> None:
+        """Make sure that a classifier will see frames that show success, and others."""
+        self._require(self.config.success_key, "A classifier")
+
+        def shown() -> int:
+            return sum(int(self._successes(self._table(e)).sum()) for e in self.splits["train"])
+
+        if self.splits["train"] and not shown() and self.next_shows_success:
+            self.next_shows_success = False
+            if shown():
+                warn(
+                    f"No frame of {self.config.path} comes after a success, so the last one before "
+                    "it stands in. Record with collect.closing_frame=true for a better classifier."
+                )
+        if self.splits["train"] and shown() in (0, self.frames("train")):
+            raise InputError(
+                f"'{self.config.success_key}' is the same in every training frame of "
+                f"{self.config.path}. Record successes and failures, or set data.success_key."
+            )
+
+    def read(self, episode: int, start: int, stop: int, horizon: int) -> Batch:
+        """Return some frames, each with the chunk of actions that begins there."""
+        table, size = self._table(episode), self.config.image_size
+        images = self.dataset.images(episode, start, stop, self._cameras.values())
+        length = len(table["action"])
+        last, rows = np.arange(length) == length - 1, np.arange(start, stop)
+        obs = {
+            "images": {
+                n: resized(torch.from_numpy(images[old]), size) for n, old in self._cameras.items()
+            },
+            "state": torch.tensor(table[STATE][start:stop]),
+            "instruction": torch.from_numpy(
+                pack_texts(self.dataset.instructions(episode)[start:stop])
+            ),
+        }
+        chunks = windows(table["action"], self._usable(table), last, horizon, rows)
+        return {
+            "obs": obs,
+            "success": torch.from_numpy(self._successes(table)[start:stop]),
+        } | chunks
+
+    def normalization(self, kind: str) -> Normalization:
+        """Take the statistics of the training episodes, or of every n-th frame of very many."""
+        stride, parts = -(-self.frames("train") // _SAMPLED), []
+        for episode in self.splits["train"]:
+            table = self._table(episode)
+            parts.append(
+                np.hstack([table[STATE], table["action"]])[episode % stride :: stride].copy()
+            )
+        values = np.concatenate(parts).astype(np.float64)
+        least, most = values.min(0), values.max(0)
+        low, high = np.quantile(values, [0.01, 0.99], 0) if kind == "quantile" else (least, most)
+        # A dimension that seldom moves, such as a gripper's, has no width between its quantiles.
+        low, high = np.where(high > low, [low, high], [least, most])
+        shift, scale = (high + low) / 2, (high - low) / 2
+        if kind == "mean_std":
+            shift, scale = values.mean(0), values.std(0)
+        # What hardly moves in the data must not be blown up when it moves later.
+        states = self.embodiment.state_size
+        for part in (scale[:states], scale[states:]):
+            np.maximum(part, 0.02 * np.quantile(part, 0.75) if len(part) else 0, out=part)
+        scale[scale < 1e-8] = 1
+        halves = (
+            x[half].tolist()
+            for half in (slice(states), slice(states, None))
+            for x in (shift, scale)
+        )
+        return Normalization(kind, *halves)

@@ -1,0 +1,1 @@
+"""Simulators and robots under the observation contract of `etude.core.embodiment`."""

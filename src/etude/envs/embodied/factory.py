@@ -1,0 +1,131 @@
+"""Turns the `env` section of an embodied recipe into slots."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from etude.core import partition, timeline
+from etude.core.embodiment import renamed
+from etude.core.errors import EtudeError, InputError, suggest
+from etude.envs import pool
+from etude.envs.embodied.gym_scenes import GymScenes
+from etude.envs.embodied.metaworld import MetaWorld
+from etude.envs.embodied.scenes import Report, Scenes, Slots, World
+from etude.envs.embodied.spread import Spread
+from etude.envs.embodied.tabletop import Tabletop
+from etude.envs.factory import EnvConfig, EnvMaker
+from etude.envs.workers import Worker
+
+TABLETOP = "tabletop"
+_FRAMES = 40
+
+
+class SceneConfig(EnvConfig):
+    id: str | None = None
+    """tabletop, metaworld/TASK[,TASK...], a Gymnasium id, a registered name, or module:Class."""
+    workers: int = Field(0, ge=0)
+    """Processes that step them; 0 is this one."""
+    engine: Literal["auto", "gymnasium"] = "auto"
+    """EnvPool can't start a chosen episode, so it is not used here."""
+    cameras: dict[str, str | None] = {}  # noqa: RUF012 - pydantic copies it
+    """New names of cameras, as {old: new}; null drops one."""
+
+
+class SceneFactory:
+    """It can be sent to another process."""
+
+    def __init__(self, config: SceneConfig, given: Any = None) -> None:
+        self.config, self.id = config, config.id or ""
+        built_in = given is None and (self.id == TABLETOP or pool.is_metaworld(self.id))
+        self._gym = None if built_in else EnvMaker(config, given)
+        with contextlib.closing(self._simulator(1)) as probe:
+            cameras = renamed(probe.embodiment.cameras, config.cameras, "env.cameras")
+            embodiment = replace(probe.embodiment, cameras=cameras)
+            self.world = World(self.id, embodiment, probe.tasks, probe.has_expert)
+
+    @property
+    def maker(self) -> Any:
+        return self._gym and self._gym.maker
+
+    def _simulator(self, count: int, *, render: bool = False) -> Scenes:
+        if self._gym is not None:
+            return GymScenes(functools.partial(self._gym.single, render=render), self.id, count)
+        tasks = [task.strip() for task in self.id[len(pool.METAWORLD) :].split(",")]
+        build: Any = Tabletop if self.id == TABLETOP else functools.partial(MetaWorld, tasks)
+        known = list(inspect.signature(build).parameters)[1:]
+        for name in self.config.kwargs.keys() - set(known):
+            raise InputError(f"env.kwargs: {self.id} has no '{name}'. {suggest(name, known)}")
+        return build(count, **self.config.kwargs)
+
+    def scenes(self, count: int, advises: bool = False, render: bool = False) -> "Served":
+        scenes = self._simulator(count, render=render)
+        scenes.limit, scenes.advises = self.config.max_episode_steps or scenes.limit, advises
+        return Served(scenes, self.config.cameras)
+
+    def slots(self, count: int, advises: bool = False) -> Slots:
+        if not self.config.workers:
+            return self.scenes(count, advises)
+        with contextlib.ExitStack() as on_failure:
+            links: dict[range, Any] = {}
+            for held in partition.evenly(range(count), min(count, self.config.workers)):
+                links[held] = Worker(functools.partial(self.scenes, len(held), advises))
+                on_failure.callback(links[held].close)
+            for link in links.values():
+                link.receive()
+            on_failure.pop_all()
+        return Spread(links)
+
+    def film(self, starts: list[tuple[int, int]], actions: list[np.ndarray]) -> np.ndarray | str:
+        """Replay episodes from their seeds and tasks. Return [T, N, H, W, 3], or why not."""
+        build = functools.partial(self.scenes, len(starts), render=True)
+        try:
+            if self.id == TABLETOP:
+                return build().film(starts, actions)
+            # Without a working OpenGL, simulators end the process instead of raising an exception.
+            with contextlib.closing(Worker(build, draws=True)) as worker:
+                worker.receive()
+                worker.send("film", starts, actions)
+                return worker.receive()
+        except EtudeError as error:
+            return str(error)
+        except RuntimeError as error:
+            return str(error).strip().rpartition("\n")[2]  # the end of the worker's traceback
+
+
+class Served:
+    """What is called from outside: scenes, with their cameras under the recipe's names."""
+
+    def __init__(self, scenes: Scenes, cameras: dict[str, str | None]) -> None:
+        self.scenes, self._cameras, self.close = scenes, cameras, scenes.close
+
+    def _named(self, report: Report) -> Report:
+        report["obs"]["images"] = renamed(report["obs"]["images"], self._cameras, "env.cameras")
+        return report
+
+    def start(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> Report:
+        return self._named(self.scenes.start(rows, seeds, tasks))
+
+    def run(self, rows: np.ndarray, chunks: np.ndarray) -> Report:
+        return self._named(self.scenes.run(rows, chunks))
+
+    def begin(self, method: str, rows: np.ndarray, *columns: np.ndarray) -> Callable[[], Any]:
+        return functools.partial(timeline.timed("simulate", getattr(self, method)), rows, *columns)
+
+    def film(self, starts: list[tuple[int, int]], actions: list[np.ndarray]) -> np.ndarray:
+        scenes, lengths = self.scenes, np.array(list(map(len, actions)))
+        scenes.reset(everyone := np.arange(len(starts)), *np.array(starts).T)
+        frames, stride = [scenes.draw(everyone)], -(-lengths.max() // _FRAMES)
+        for time in range(lengths.max()):
+            rows = everyone[lengths > time]
+            scenes.step(rows, np.array([actions[row][time] for row in rows]))
+            if (time + 1) % stride == 0 or time + 1 == lengths.max():
+                moved = everyone[lengths > time - time % stride]
+                frames.append(frames[-1].copy())
+                frames[-1][moved] = scenes.draw(moved)
+        return np.stack(frames)

@@ -1,0 +1,61 @@
+"""Draws MuJoCo scenes without a window, and without what is slow in software."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from etude.core.errors import EtudeError, first_line
+from etude.envs.render import OPENGL_HINT
+
+
+class View:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
+        kind = os.environ.get("MUJOCO_GL") or ("egl" if headless else "")
+        try:  # by name, as mujoco may have been imported with another choice
+            home = importlib.import_module(f"mujoco.{kind}") if kind else mujoco
+            self._gl = home.GLContext(size, size)
+        except Exception as error:
+            raise EtudeError(
+                f"Cameras need OpenGL, which does not work here ({first_line(error)}). {OPENGL_HINT}"
+            ) from None
+        self._kinds: dict[str, tuple[Any, Any]] = {}
+        self._options, self._camera = mujoco.MjvOption(), mujoco.MjvCamera()
+        self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+
+    def _prepared(self, model: Any) -> tuple[Any, Any]:
+        model.vis.global_.offwidth = model.vis.global_.offheight = self.size
+        model.vis.quality.offsamples = model.vis.quality.shadowsize = 0
+        scene = mujoco.MjvScene(model, 1000)
+        for flag in ("SHADOW", "REFLECTION", "SKYBOX"):
+            scene.flags[getattr(mujoco.mjtRndFlag, f"mjRND_{flag}")] = False
+        context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
+        return scene, context
+
+    def draw(self, kind: str, model: Any, data: Any, camera: str) -> np.ndarray:
+        """Return [size, size, 3], top row first. Models of one `kind` have the same meshes."""
+        self._gl.make_current()
+        if kind not in self._kinds:
+            self._kinds[kind] = self._prepared(model)
+        scene, context = self._kinds[kind]
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
+        self._camera.fixedcamid = model.camera(camera).id
+        everything = mujoco.mjtCatBit.mjCAT_ALL
+        mujoco.mjv_updateScene(model, data, self._options, None, self._camera, everything, scene)
+        area = mujoco.MjrRect(0, 0, self.size, self.size)
+        mujoco.mjr_render(area, scene, context)
+        mujoco.mjr_readPixels(
+            image := np.empty((self.size, self.size, 3), np.uint8), None, area, context
+        )
+        return image[::-1]
+
+    def close(self) -> None:
+        self._gl.make_current()
+        for _, context in self._kinds.values():
+            context.free()
+        self._gl.free()

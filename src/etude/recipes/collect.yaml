@@ -1,0 +1,4 @@
+# Record episodes with `etude collect`: set env.id, and out.
+kind: embodied
+env:
+  id: null

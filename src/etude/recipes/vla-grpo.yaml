@@ -1,0 +1,9 @@
+# GRPO for a policy that emits chunks of actions: set env.id, and policy.model.
+kind: embodied
+env:
+  id: null
+  num_envs: 32
+algorithm:
+  name: grpo
+train:
+  steps: 1e6

@@ -1,0 +1,190 @@
+"""Runs a recipe's stages in turn, each in `RUN/stages/NAME`."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from etude.core import store
+from etude.core.console import say, show
+from etude.core.errors import InputError
+from etude.core.recipe import Draft, escape, to_yaml
+from etude.core.scores import describe
+from etude.run import folder as run_folder
+from etude.run import resume
+from etude.run.job import Job
+from etude.run.load import evaluate
+from etude.run.session import Result
+from etude.run.stage_plan import Stage, plan
+
+_DONE = "stages.json"
+_OF_THE_LAST_POLICY = ("metrics.jsonl", "curves.png", "episode.gif", "samples.md")
+
+
+@contextlib.contextmanager
+def _in(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"In the stage '{stage.name}': {error}") from None
+
+
+def job_of(stage: Stage, run: Path, given: dict[str, Any], *, ahead: bool = False) -> Job:
+    """`ahead` only checks the keys, without the models that earlier stages will write."""
+    draft = stage.draft(run)
+    if ahead and "policy.model" in stage.references():
+        draft.update({"policy.model": None})
+    if stage.job == "train":
+        return Job(draft, given)
+    given = {kind: given.get(kind) for kind in ("env", "policy")}
+    if ahead or stage.job == "eval":
+        return Job(draft, given, learns=False)
+    from etude.run.collect import collection_job
+
+    return collection_job(draft, given)
+
+
+class Stages:
+    """Checks every stage's keys when it is built. `train` runs or resumes one job."""
+
+    def __init__(
+        self, draft: Draft, given: dict[str, Any], train: Callable[[Job], Result], started: float
+    ) -> None:
+        self.stages, self.given, self.train, self.started = plan(draft), given, train, started
+        shaping, self._settings = [], []
+        for stage in self.stages:
+            with _in(stage):
+                job = self._checked(stage)
+            self._settings.append(
+                job.settings() | {"train": job.settings()["train"] | {"max_time": None}}
+            )
+            if stage.job != "eval":
+                shaping.append(resume.learning_settings(job.Recipe, job.settings()))
+                shaping.append([stage.references(), job.settings().get("collect")])
+        self.talks = job.recipe.log.progress
+        digest = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()
+        self.folder = Path(draft.lookup("out") or f"runs/{draft.name}-{digest[:8]}").expanduser()
+
+    def _checked(self, stage: Stage) -> Job:
+        """A stage takes its network's keys from the one that it starts from, so lend it those."""
+        model = str(stage.references().get("policy.model"))
+        earlier = [
+            i for i, s in enumerate(self.stages) if model.startswith(f"${{stages.{s.name}}}")
+        ]
+        if earlier and self.given.get("policy") is None:
+            lent = self._settings[earlier[0]]
+            keys = {"policy.name": lent["policy"]["name"]} | (
+                {"kind": lent["kind"]} if "kind" in lent else {}
+            )
+            stage = Stage(stage.name, stage.job, stage.base, [(keys, ""), *stage.layers])
+        return job_of(stage, Path("RUN"), self.given, ahead=True)
+
+    def run(self, fresh: bool, only: str | None = None) -> Result:
+        """Skip what is done. With `only`, stop at the first stage that has another job."""
+        folder, summaries, digest = self.folder, dict[str, Any](), ""
+        with run_folder.claim(folder, run_folder.STAGED):
+            if fresh:
+                run_folder.set_aside(folder, run_folder.STAGED)
+            if (folder / "checkpoints").exists():
+                raise InputError(
+                    f"{folder} is a run without stages. Use --fresh, or another `out`."
+                )
+            run_folder.mark(folder)
+            self._write_recipe()
+            done = (
+                store.read_manifest(folder / _DONE, 1)["stages"]
+                if (folder / _DONE).exists()
+                else {}
+            )
+            for stage, settings in zip(self.stages, self._settings, strict=True):
+                if only and stage.job != only:
+                    return Result(folder, {"stages": summaries}, finished=True)
+                digest = hashlib.sha256(
+                    json.dumps([digest, stage.references(), settings]).encode()
+                ).hexdigest()
+                if (
+                    done.get(stage.name, {}).get("digest") != digest
+                    or not (folder / "stages" / stage.name).is_dir()
+                ):
+                    (folder / "summary.json").unlink(missing_ok=True)
+                    if self.talks:
+                        say(f"Stage {len(summaries) + 1} of {len(self.stages)}: {stage.name}")
+                    with _in(stage):
+                        result = self._run(stage)
+                    if not result.finished:
+                        return Result(folder, {"stages": summaries}, finished=False)
+                    done[stage.name] = {"digest": digest, "summary": result.summary}
+                    store.write_manifest(folder / _DONE, 1, [], stages=done)
+                summaries[stage.name] = done[stage.name]["summary"]
+            return Result(folder, self._finish(summaries), finished=True)
+
+    def _run(self, stage: Stage) -> Result:
+        if stage.job == "train":
+            return self.train(job_of(stage, self.folder, self.given))
+        if stage.job == "collect":
+            from etude.run.collect import collect
+
+            return collect(job_of(stage, self.folder, self.given), self.started, fresh=False)
+        asked = Stage(stage.name, stage.job, Draft(""), stage.layers).draft(self.folder)
+        if not (model := asked.lookup("policy.model")):
+            raise InputError("There is nothing to evaluate. Set policy.model: ${stages.NAME}.")
+        del asked.values["policy.model"]
+        parts = {kind: self.given.get(kind) for kind in ("env", "policy", "reward")}
+        (out := self.folder / "stages" / stage.name).mkdir(parents=True, exist_ok=True)
+        own = Path(model).is_relative_to(self.folder)  # the recipe named whatever that names
+        keys = {key: value for key, value in asked.values.items() if key in asked.origins}
+        scores = evaluate(model, keys, trust=own, video=out / "episode.gif", **parts)
+        store.write_json(
+            out / "summary.json", summary := {"format": run_folder.RUN_FORMAT, "eval": scores}
+        )
+        return Result(out, summary, finished=True)
+
+    def _write_recipe(self) -> None:
+        """Each stage's own config.yaml has the rest of its keys, as they were settled."""
+        listed = []
+        for stage in self.stages:
+            draft = stage.draft(Path("RUN"))
+            keys = draft.resolve(self._checked(stage).text_keys)
+            keys = {"name": stage.name, "job": stage.job} | {
+                k: escape(v) for k, v in keys.items() if k != "out"
+            }
+            if stage.job == "eval":
+                keys = {k: v for k, v in keys.items() if k not in ("algorithm", "train")}
+            for key, value in stage.references().items():
+                section, _, name = key.partition(".")
+                keys[section][name] = str(value)
+            listed.append(keys)
+        text = to_yaml({"out": escape(str(self.folder)), "stages": listed}, escaped=True)
+        store.write_text(self.folder / "config.yaml", text)
+
+    def _finish(self, summaries: dict[str, Any]) -> dict[str, Any]:
+        folder, summary = self.folder, {"format": run_folder.RUN_FORMAT}
+        trained = [
+            stage.name
+            for stage, settings in zip(self.stages, self._settings, strict=True)
+            if stage.job == "train" and settings["policy"].get("head") != "success"
+        ]
+        if trained:
+            last, summary = folder / "stages" / trained[-1], summaries[trained[-1]]
+            with store.atomic_folder(folder / "model") as into:
+                shutil.copytree(last / "model", into, copy_function=_link, dirs_exist_ok=True)
+            for name in (name for name in _OF_THE_LAST_POLICY if (last / name).exists()):
+                shutil.copyfile(last / name, folder / name)
+        store.write_json(folder / "summary.json", summary := summary | {"stages": summaries})
+        if self.talks:
+            scored = {name: s["eval"] for name, s in summaries.items() if "eval" in s}
+            width = max(map(len, scored), default=0)
+            lines = [f"{name:<{width}}  {describe(scores)}" for name, scores in scored.items()]
+            show("\n".join([*lines, f"Wrote {folder / 'model' if trained else folder}"]))
+        return summary
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,48 @@
+"""Tells from a draft recipe which kind of task it is."""
+
+from etude.core import registry
+from etude.core.errors import InputError, require
+from etude.core.recipe import Draft
+from etude.run.stored import open_stored
+from etude.run.tasks.base import Task
+
+_EMBODIED = {
+    "policy.name": ("model", ("vla", "pi0", "pi05")),
+    "algorithm.name": ("algorithm", ("sft", "dagger", "hg-dagger", "classifier")),
+    "env.id": ("env", ("tabletop",)),
+}
+
+
+def _is_embodied(draft: Draft, section: str) -> bool:
+    values = draft.values
+    if "kind" in values or any(
+        values.get(key) in names and not registry.is_registered(kind, values[key])
+        for key, (kind, names) in _EMBODIED.items()
+    ):
+        return True
+    if values.get("env.id") and values.get("algorithm.name") == "grpo":
+        return not (values.get("data.path") or values.get("data.task"))
+    if section == "env" and "policy.name" not in values and (model := draft.lookup("policy.model")):
+        try:
+            return "embodiment" in getattr(open_stored(model), "card", ())
+        except InputError:  # the task will say so, in its own words
+            return False
+    return False
+
+
+def task_class(draft: Draft) -> type[Task]:
+    """Otherwise the section that was set first decides, so a stray key is reported as unknown."""
+    sections = (key.split(".")[0] for key in draft.values)
+    section = next((name for name in sections if name in ("env", "data")), "env")
+    if _is_embodied(draft, section):
+        from etude.run.tasks.embodied.task import EmbodiedTask
+
+        return EmbodiedTask
+    if section == "env":
+        from etude.run.tasks.control import ControlTask
+
+        return ControlTask
+    require("transformers", "llm")
+    from etude.run.tasks.language import LanguageTask
+
+    return LanguageTask

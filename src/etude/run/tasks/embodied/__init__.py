@@ -1,0 +1,1 @@
+"""Learning to follow instructions with a body: from recordings, labels and rewards."""

@@ -1,0 +1,135 @@
+"""Scores an embodied policy: in its environment, and on recorded episodes that it never saw."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from etude.core import seeds
+from etude.core.console import say
+from etude.core.embodiment import Observation, join_rows
+from etude.core.errors import InputError
+from etude.core.scores import Scores
+from etude.core.seeds import Split
+from etude.core.tree import tree_map
+from etude.envs.render import save_gif
+from etude.run.tasks.embodied import sources
+from etude.sources.embodied.drivers import Performing
+from etude.sources.embodied.player import Player, Start, Turn, queued
+
+if TYPE_CHECKING:
+    from etude.run.tasks.embodied.task import EmbodiedTask
+
+_FILMED, _READ = 9, 64
+
+
+def _acts(task: "EmbodiedTask") -> bool:
+    return task.factory is not None and not task.classifies
+
+
+def episodes(task: "EmbodiedTask", split: Split) -> int:
+    config = task.recipe.eval
+    asked, usual = (config.episodes, 100) if split == "test" else (config.validation_episodes, 20)
+    if _acts(task):
+        tasks = len(task.factory.world.tasks)
+        return -(-usual // tasks) * tasks if asked == "auto" else int(asked)
+    held = len(task.recordings.splits[split]) if task.recordings else 0
+    if not held and asked != 0 and (split != "test" or asked != "auto" or not task.learns):
+        raise InputError(
+            f"data.held_out={task.recipe.data.held_out} leaves no {split} episode, and there is no "
+            "environment to evaluate in. Raise it, or set eval.episodes=0 eval.every=0."
+        )
+    return held if asked == "auto" else min(held, int(asked))
+
+
+def evaluate(task: "EmbodiedTask", split: Split, count: int) -> Scores:
+    scores = _played(task, split, count) if _acts(task) else Scores([], count=count)
+    if task.recordings:
+        held = task.recordings.splits[split]
+        for episode in held if _acts(task) else held[:count]:
+            for name, values in _measured(task, episode).items():
+                scores.measures.setdefault(name, []).extend(values)
+    return scores
+
+
+def _measured(task: "EmbodiedTask", episode: int) -> dict[str, list[float]]:
+    assert task.recordings is not None
+    length, parts = task.recordings.dataset.lengths[episode], []
+    for start in range(0, length, _READ):
+        frames = task.recordings.read(episode, start, min(length, start + _READ), task.policy.chunk)
+        if task.classifies:
+            said = task.acting.classify(frames["obs"]) > 0
+            parts.append(
+                {"right": (said == frames["success"]).numpy(), "success": frames["success"].numpy()}
+            )
+        else:
+            chunk = task.policy.embodiment.clip(
+                task.acting.act(frames["obs"], None)["chunk"].numpy()
+            )
+            errors = np.abs(chunk - frames["action"].numpy()).mean(2)
+            parts.append({"errors": errors[frames["mask"].numpy()]})
+    found = join_rows(parts)
+    if task.classifies:
+        right, success = found["right"].astype(float), found["success"]
+        return {"recall": right[success].tolist(), "specificity": right[~success].tolist()}
+    return {"action_error": [float(found["errors"].mean())] if len(found["errors"]) else []}
+
+
+def _instructions(player: Player, starts: list[Start]) -> np.ndarray:
+    slots, first = next(iter(player.stages.values())), np.zeros(1, np.int64)
+    reports = (slots.begin("start", first, first + s.seed, first + s.task)() for s in starts)
+    return join_rows([report["obs"]["instruction"] for report in reports])
+
+
+def _played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
+    config, world = task.recipe.eval, task.factory.world
+    key, tasks = seeds.key(config.seed, "evaluation"), len(world.tasks)
+    starts = [Start(n, seeds.episode_seed(key, split, 0, n), n % tasks) for n in range(count)]
+    slots = min(count, task.recipe.env.num_envs)
+    with contextlib.closing(sources.player(task, slots, seeds.key(key, split))) as player:
+        if config.ablate == "instruction":
+            shuffled = _instructions(player, starts)[seeds.keys(key, np.arange(count)).argsort()]
+
+        def show(turn: Turn) -> Observation:
+            if config.ablate == "instruction":
+                return turn.obs | {"instruction": shuffled[[e.start.number for e in turn.episodes]]}
+            if config.ablate == "images":
+                return turn.obs | {"images": tree_map(np.zeros_like, turn.obs["images"])}
+            return turn.obs
+
+        driver = Performing(task.acting, world.embodiment, config.temperature > 0, show)
+        played, turns = player.play(queued(starts), driver)
+    successes = np.array([episode.success for episode in played])
+    ends = np.cumsum([episode.length for episode in played])
+    actions = np.split(turns["executed"][turns["mask"]].numpy(), ends[:-1])
+    return Scores(
+        [episode.reward for episode in played],
+        None if np.isnan(successes).all() else np.nan_to_num(successes).tolist(),
+        tasks=[world.tasks[start.task] for start in starts] if tasks > 1 else None,
+        first_actions=[
+            ((s.seed, s.task), a) for s, a in zip(starts[:_FILMED], actions, strict=False)
+        ],
+    )
+
+
+def film(factory: Any, scores: Scores, path: Path) -> Path | None:
+    """Draw the first episodes side by side. Each ends in a green frame, or a red one."""
+    starts, actions = map(list, zip(*scores.first_actions, strict=True))
+    if isinstance(frames := factory.film(starts, actions), str):
+        say(f"No {path.name}: {frames}")
+        return None
+    frames = np.pad(frames, ((0, 0), (0, 0), (2, 2), (2, 2), (0, 0)), constant_values=90)
+    frames = np.concatenate([frames, frames[-1:].repeat(8, 0)])
+    for index, won in enumerate((scores.successes or [])[: len(starts)]):
+        tile = frames[-9:, index]
+        tile[:, :2] = tile[:, -2:] = tile[:, :, :2] = tile[:, :, -2:] = (
+            (0, 190, 0) if won else (220, 0, 0)
+        )
+    columns = math.ceil(math.sqrt(len(starts)))
+    frames = np.pad(frames, ((0, 0), (0, -len(starts) % columns), (0, 0), (0, 0), (0, 0)))
+    time, _, height, width, _ = frames.shape
+    grid = frames.reshape(time, -1, columns, height, width, 3).transpose(0, 1, 3, 2, 4, 5)
+    save_gif(path, list(grid.reshape(time, -1, columns * width, 3)), milliseconds=120)
+    return path

@@ -1,0 +1,85 @@
+"""What a run takes over from a stored policy: its keys, its embodiment and its weights."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from etude.core import shards
+from etude.core.embodiment import Embodiment, Normalization
+from etude.core.errors import DamagedError, InputError
+from etude.core.recipe import Draft, escape
+from etude.policies.embodied import building
+from etude.policies.embodied.config import ChunkConfig
+from etude.run.stored import Stored, open_stored
+
+_OWN_FORMATS = ("pi0", "pi05")
+
+
+def inherit(draft: Draft, named: bool) -> None:
+    """Give the policy's keys that the recipe leaves unset the values of `policy.model`.
+
+    Args:
+        named: Whether the network was passed as an object.
+    """
+    model = draft.lookup("policy.model")
+    if not model or all(f"policy.{key}" in draft.values for key in ChunkConfig.model_fields):
+        return
+    if (stored := open_stored(model)) is None:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            kind = json.loads(Path(model, "config.json").expanduser().read_bytes())["model_type"]
+            if kind in _OWN_FORMATS:
+                draft.values.setdefault("policy.name", kind)
+        return
+    describe(stored)
+    keys = stored.card["recipe"]["policy"]
+    if ":" in keys["name"] and not (named or "policy.name" in draft.values):
+        raise InputError(
+            f"{model} names policy.name={keys['name']}, and using that runs code. If you trust "
+            "it, set that key yourself."
+        )
+    for key, value in keys.items():
+        if key not in ChunkConfig.of_one_run:
+            draft.values.setdefault(f"policy.{key}", escape(value))
+
+
+def describe(stored: Stored) -> tuple[Embodiment, Normalization]:
+    if "embodiment" not in stored.card:
+        raise InputError(
+            f"{stored.folder} holds no embodied policy. Give a run of `sft` or the like."
+        )
+    try:
+        card = stored.card
+        return Embodiment(**card["embodiment"]), Normalization(**card["normalization"])
+    except (KeyError, TypeError) as error:
+        raise DamagedError(f"The embodiment of {stored.folder} is damaged ({error!r}).") from None
+
+
+def starting_weights(start: Stored, config: Any) -> dict[str, Tensor]:
+    keys = start.card["recipe"]["policy"]
+    for key in ("head", "bins"):  # the weights might fit, and mean something else
+        both = {keys.get(key), mine := getattr(config, key, None)}
+        if len(both) > 1 and both != {"regression", "gaussian"}:
+            raise InputError(
+                f"policy.model={config.model} has policy.{key}={keys.get(key)}, and this recipe has "
+                f"{mine}. Leave the key unset."
+            )
+    if start.trained_weights is None:
+        return building.plain_weights(building.read(start.folder), keys)
+    if start.card["frozen"]:
+        raise InputError(
+            f"policy.model: the checkpoint {start.folder} leaves out frozen weights. Finish its "
+            "run, or give its best/ or model/ folder."
+        )
+    return {name: shards.gathered(tensor) for name, tensor in start.trained_weights.items()}
+
+
+def fingerprint(start: Stored) -> str:
+    manifest = (
+        start.card
+        if start.trained_weights is None
+        else json.loads((start.folder / "checkpoint.json").read_bytes())
+    )
+    return str(sorted(manifest["checksums"].values()))

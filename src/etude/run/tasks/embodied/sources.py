@@ -1,0 +1,144 @@
+"""Builds the source that an algorithm's settings call for."""
+
+import contextlib
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from etude.core import partition, registry, seeds
+from etude.core.embodiment import require_match
+from etude.core.errors import InputError, suggest
+from etude.core.interfaces import GroupConfig, RolloutConfig
+from etude.data.stream import Stream
+from etude.envs.embodied.teleop import require_expert, teleoperator
+from etude.rewards.embodied import Chances, SuccessReward, judged, one_by_one
+from etude.sources.embodied.drivers import Acting, Exploring, Stepping, as_tensors
+from etude.sources.embodied.episodes import EpisodeSource, Groups, LabelSource, Lanes
+from etude.sources.embodied.frames import Examples, FrameSource
+from etude.sources.embodied.player import Player
+from etude.sources.embodied.units import UnitSource
+
+if TYPE_CHECKING:
+    from etude.run.tasks.embodied.task import EmbodiedTask
+
+_REWARDS = ("env", "classifier", "judge")
+
+
+def require_coherent(task: "EmbodiedTask") -> None:
+    """Refuse keys that contradict each other, before anything is opened."""
+    recipe, algorithm = task.recipe, task.recipe.algorithm
+    name, reinforces = f"algorithm.name={algorithm.name}", not (task.has_epochs or task.labels)
+    mixes = bool(getattr(algorithm, "demo_coef", 0))
+    stochastic = recipe.policy.noise_level or recipe.policy.flow_noise != "sde"
+    refusals = {
+        f"{name} does not know chunks. Subclass etude.ChunkPPO, etude.ChunkGRPO or etude.SFT.": (
+            reinforces and not hasattr(algorithm, "logprob_level")
+        ),
+        f"{name} learns from recordings. Set data.path to a LeRobot data set.": (
+            task.has_epochs and not recipe.data.path
+        ),
+        f"{name} needs an environment. Set env.id, such as env.id=tabletop.": (
+            not task.has_epochs and not recipe.env.id
+        ),
+        "algorithm.demo_coef weighs demonstrations. Set data.path to a LeRobot data set.": (
+            mixes and not recipe.data.path
+        ),
+        "policy.head=success and algorithm.name=classifier go together. Use the recipe `classifier`.": (
+            task.classifies != hasattr(algorithm, "success_share")
+        ),
+        f"{name} needs a critic. Set policy.value_head=auto.": (
+            isinstance(algorithm, RolloutConfig) and recipe.policy.value_head is False
+        ),
+        f"With policy.noise_level=0 a flow has no likelihood for {name}. Raise it.": (
+            reinforces and getattr(recipe.policy, "head", "flow") == "flow" and not stochastic
+        ),
+        f"{name} uses no reward, so reward.name={recipe.reward.name} would do nothing. Remove it.": (
+            not reinforces and recipe.reward.name != "env"
+        ),
+        "reward.name=classifier needs reward.model, a run of the recipe `classifier`.": (
+            recipe.reward.name == "classifier" and not recipe.reward.model
+        ),
+    }
+    for message in (message for message, holds in refusals.items() if holds):
+        raise InputError(message)
+
+
+def reward_function(task: "EmbodiedTask") -> Any:
+    """Return the user's own, if the reward is one."""
+    name = task.recipe.reward.name
+    if "reward" in task.given or name in _REWARDS:
+        return task.given.get("reward")
+    if ":" not in name and not registry.is_registered("reward", name):
+        raise InputError(f"reward.name={name} is unknown. {suggest(name, _REWARDS)}")
+    return registry.find("reward", name, "reward.name")
+
+
+def _classifier(task: "EmbodiedTask") -> Chances:
+    from etude.run.load import load
+
+    model = task.recipe.reward.model
+    classifier: Any = load(model, device=str(task.runtime.device))
+    if getattr(getattr(classifier, "config", None), "head", None) != "success":
+        raise InputError(f"reward.model={model} is no classifier. Give a run of that recipe.")
+    seen, world = classifier.embodiment, task.factory.world
+    sight = replace(world.embodiment, cameras=seen.cameras, state_size=seen.state_size)
+    require_match(
+        (f"the environment {world.id}", world.embodiment), (f"the classifier {model}", sight), "env"
+    )
+    acting = Acting(classifier, task.runtime, task.recipe.rollout.batch_size)
+    return lambda obs: acting.classify(as_tensors(obs)).sigmoid().numpy()
+
+
+def _reward(task: "EmbodiedTask") -> SuccessReward | None:
+    config = task.recipe.reward
+    if function := reward_function(task):
+        return SuccessReward(config, one_by_one(function))
+    if config.name == "judge" and not task.factory.world.embodiment.cameras:
+        raise InputError(
+            f"reward.name=judge looks at images, and {task.recipe.env.id} has no camera."
+        )
+    if config.name == "env":
+        return None
+    return SuccessReward(config, judged(config) if config.name == "judge" else _classifier(task))
+
+
+def player(task: "EmbodiedTask", count: int, key: int, *, advises: bool = False) -> Player:
+    stages = partition.evenly(range(count), min(count, task.recipe.rollout.pipeline_stages))
+    with contextlib.ExitStack() as on_failure:
+        slots = {}
+        for held in stages:
+            slots[held] = task.factory.slots(len(held), advises)
+            on_failure.callback(slots[held].close)
+        on_failure.pop_all()
+    return Player(slots, key)
+
+
+def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
+    recipe, total, examples = task.recipe, task.units(), None
+    if task.recordings and (task.has_epochs or task.labels or algorithm.demo_coef):
+        examples = Examples(Stream(task.recordings, task.policy.horizon, recipe.seed), task.acting)
+    if examples and task.has_epochs:
+        return FrameSource(examples, algorithm.examples, units, total)
+
+    world, count = task.factory.world, len(units)
+    where, acts = (len(world.tasks), seeds.key(recipe.seed, "env")), seeds.key(recipe.seed, "act")
+    plan: Lanes
+    if isinstance(algorithm, GroupConfig):
+        plan = Groups(units, total, algorithm.group_size, *where)
+        count = min(count * plan.size, -(-recipe.env.num_envs * count // total))
+    else:
+        plan = Lanes(units, total, algorithm.rollout_steps, *where)
+    if not task.labels:
+        driver = Exploring(task.acting, world.embodiment, reward := _reward(task))
+        return EpisodeSource(player(task, count, acts), plan, driver, examples, reward is not None)
+
+    relabels = hasattr(algorithm, "expert_share")
+    if relabels:
+        require_expert(world, f"algorithm.name={algorithm.name}")
+    person = None if relabels else teleoperator(recipe.teleop, world)
+    stepping = Stepping(world.embodiment, task.acting, person, relabels=relabels, digests=True)
+    return LabelSource(
+        *(player(task, count, acts, advises=world.has_expert), plan, stepping, examples),
+        horizon=task.policy.horizon,
+        share=algorithm.expert_share if relabels else 0.0,
+        decay=algorithm.expert_decay if relabels else 0.0,
+    )

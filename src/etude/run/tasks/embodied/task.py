@@ -1,0 +1,267 @@
+"""Finds out which body a run is about, and builds its policy."""
+
+import inspect
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.core import store
+from etude.core.console import warn
+from etude.core.embodiment import Embodiment, Normalization, require_match
+from etude.core.errors import InputError
+from etude.core.interfaces import (
+    AlgorithmConfig,
+    GroupConfig,
+    ImitationConfig,
+    LabellingConfig,
+    RolloutConfig,
+)
+from etude.core.ranks import Ranks
+from etude.core.recipe import Draft
+from etude.core.scores import Scores
+from etude.core.seeds import Split
+from etude.data.recordings import Recordings
+from etude.envs.embodied.factory import SceneFactory
+from etude.policies.embodied import building
+from etude.policies.embodied.config import ChunkConfig
+from etude.policies.embodied.network import Network, Origin
+from etude.policies.embodied.policy import EmbodiedPolicy
+from etude.run.stored import Stored, open_stored, require_stored
+from etude.run.tasks.base import Task
+from etude.run.tasks.embodied import evaluation, lineage, sources
+from etude.run.tasks.embodied.recipe import EmbodiedRecipe
+from etude.sources.embodied.aggregate import Aggregate
+from etude.sources.embodied.drivers import Acting
+from etude.sources.embodied.units import UnitSource
+
+_EXAMPLES = 8192  # at most, in an iteration whose size is left to `auto`
+
+
+@dataclass(frozen=True)
+class Facts:
+    embodiment: Embodiment
+    normalization: Normalization
+    demonstrated: int
+
+
+class EmbodiedTask(Task):
+    Recipe = EmbodiedRecipe
+    PolicyConfig = ChunkConfig
+    AlgorithmConfig = AlgorithmConfig
+    Source = UnitSource
+    defaults = {"policy.name": "vla", "algorithm.name": "ppo"}  # noqa: RUF012
+    variants = {  # noqa: RUF012
+        "ppo": "etude.algorithms.chunked:ChunkPPO",
+        "grpo": "etude.algorithms.chunked:ChunkGRPO",
+    }
+
+    factory: Any = None
+    """A `SceneFactory`, or one that stands in for it."""
+    recordings: Recordings | None = None
+    _start: Stored | None = None
+    _facts: Facts | None = None
+
+    @classmethod
+    def complete(cls, draft: Draft, given: dict[str, Any]) -> None:
+        lineage.inherit(draft, "policy" in given)
+
+    def __init__(self, recipe: Any, policy_part: Any, given: dict[str, Any]) -> None:
+        super().__init__(recipe, policy_part, given)
+        if not (inspect.isclass(policy_part) and issubclass(policy_part, Network)):
+            raise InputError(
+                f"policy.name={recipe.policy.name} emits no chunks. Use vla, pi0 or pi05."
+            )
+        self.network: type[Network] = policy_part
+        algorithm = recipe.algorithm
+        self.learns = type(algorithm) is not AlgorithmConfig
+        self.labels = isinstance(algorithm, LabellingConfig)
+        self.has_epochs = isinstance(algorithm, ImitationConfig) and not self.labels
+        self.helper = "env" if recipe.env.id else ""
+        self.units_key = (
+            "algorithm.minibatch_size"
+            if self.has_epochs
+            else "algorithm.prompts"
+            if isinstance(algorithm, GroupConfig)
+            else "env.num_envs"
+        )
+        self.classifies = getattr(recipe.policy, "head", None) == "success"
+        if self.learns:
+            sources.require_coherent(self)
+
+    def absolute_paths(self) -> dict[str, Any]:
+        recipe, found = self.recipe, super().absolute_paths()
+        named = {
+            "data.path": recipe.data.path,
+            "policy.backbone": getattr(recipe.policy, "backbone", None),
+        }
+        if recipe.reward.name == "classifier":
+            named["reward.model"] = recipe.reward.model
+        folders = {k: Path(v).expanduser() for k, v in named.items() if v and v != "small"}
+        return found | {key: str(path.resolve()) for key, path in folders.items() if path.is_dir()}
+
+    def facts(self) -> Facts:
+        assert self._facts is not None
+        return self._facts
+
+    def adopt(self, facts: Facts) -> None:
+        self._facts = facts
+
+    def open(self) -> dict[str, Any]:
+        if self._facts is not None:
+            return {}
+        recipe, settled = self.recipe, dict[str, Any]()
+        if recipe.env.id:
+            self.factory = self.remote or SceneFactory(recipe.env, self.given.get("env"))
+        if path := recipe.data.path:
+            if self.learns or not self.factory or Path(path).expanduser().exists():
+                self.recordings = Recordings(recipe.data)
+            else:
+                warn(f"There is no {path} any more, so the action error is left out.")
+        if not (self.factory or self.recordings):
+            raise InputError("There is nothing to act in or on. Set env.id or data.path.")
+        if self.recordings and self.classifies:
+            self.recordings.require_successes()
+        if self.learns and self.recordings and not self.recordings.frames("train"):
+            raise InputError("data.held_out=all leaves nothing to train on. Lower it.")
+        if recipe.policy.value_head == "auto":
+            settled["policy.value_head"] = isinstance(recipe.algorithm, RolloutConfig)
+        if self.has_epochs and self.recordings:
+            settled |= self._sizes(self.recordings)
+        return settled
+
+    def _sizes(self, recordings: Recordings) -> dict[str, int]:
+        algorithm, epochs = self.recipe.algorithm, self.recipe.train.epochs
+        frames, examples = recordings.frames("train"), algorithm.examples
+        if examples == "auto":
+            fit = self.recipe.data.buffer_mb * 2**20 // (2 * recordings.frame_bytes)
+            examples = -(-frames // -(-frames // max(1, min(_EXAMPLES, fit))))
+        sizes = {"algorithm.examples": max(examples, algorithm.minibatch_size)}
+        return sizes | ({"train.steps": epochs * frames} if epochs else {})
+
+    def _identify(self, stored: Stored | None) -> Facts:
+        """Settle on one embodiment and normalisation, and hold every side to it."""
+        config, sides = self.recipe.policy, []
+        if self.recordings:
+            sides.append(
+                (f"the data set {self.recipe.data.path}", self.recordings.embodiment, "data")
+            )
+        if self.factory:
+            sides.append(
+                (f"the environment {self.factory.world.id}", self.factory.world.embodiment, "env")
+            )
+        normalization = None
+        if model := stored or self._start:
+            embodiment, normalization = lineage.describe(model)
+            sides.append((f"the policy {model.folder}", embodiment, ""))
+        for index, (name, embodiment, section) in reversed(list(enumerate(sides))):
+            for other in sides[index + 1 :]:
+                require_match((name, embodiment), other[:2], section)
+        embodiment = sides[-1][1]
+        for _, other, _ in sides:
+            embodiment = embodiment.completed_by(other)
+        recordings = self.recordings if self.learns else None
+        if normalization is None and not (recordings and self.has_epochs):
+            normalization = self.network.published(config, embodiment)
+        if normalization is None and recordings:
+            auto = config.normalize == "auto"
+            kind = self.network.normalization_kind(config) if auto else config.normalize
+            normalization = recordings.normalization(kind)
+        demonstrated = recordings.frames("train") if recordings else 0
+        return Facts(
+            embodiment, normalization or Normalization.from_bounds(embodiment), demonstrated
+        )
+
+    def _find_start(self) -> None:
+        if model := self.recipe.policy.model:
+            own = self.network.reads_own_format
+            self._start = open_stored(model) if own else require_stored(model, "policy.model")
+
+    def _build(self, origin: Origin, start: Any = None) -> EmbodiedPolicy:
+        facts, config = self.facts(), self.recipe.policy
+        return building.build(
+            self.network, config, facts.embodiment, facts.normalization, origin, start
+        )
+
+    def _origin(self, *, weights: bool) -> Origin:
+        if self._start is None:
+            return Origin(None, weights)
+        return Origin(self._start.folder if self._start.trained_weights is None else None, False)
+
+    def build_skeleton(self) -> EmbodiedPolicy:
+        self._find_start()
+        return self._build(self._origin(weights=False))
+
+    def build_policy(self, stored: Stored | None = None) -> EmbodiedPolicy:
+        whole = stored is not None and stored.trained_weights is None
+        if not whole:
+            self._find_start()
+        self._facts = self._facts or self._identify(stored)
+        if stored and whole:
+            policy = self._build(Origin(stored.folder, weights=False))
+        else:
+            start = self._start and lineage.starting_weights(self._start, self.recipe.policy)
+            policy = self._build(self._origin(weights=True), start)
+        if stored:
+            tensors = stored.trained_weights or building.read(stored.folder)
+            store.copy_weights(store.weights(policy, frozen=whole), tensors, str(stored.folder))
+        return policy
+
+    def save_policy(self, policy: EmbodiedPolicy, folder: Path) -> None:
+        building.save(policy, folder)
+
+    def export(self, form: str, folder: Path) -> None:
+        from etude.policies.embodied.export import export
+
+        export(self.policy, form, folder)
+        store.write_json(folder / "embodiment.json", {"format": 1, **self.card()})
+
+    def card(self) -> dict[str, Any]:
+        facts = self.facts()
+        return {
+            "embodiment": facts.embodiment.to_json(),
+            "normalization": asdict(facts.normalization),
+        }
+
+    def is_small(self, policy: EmbodiedPolicy) -> bool:
+        return (
+            not policy.embodiment.cameras and sum(p.numel() for p in policy.parameters()) < 500_000
+        )
+
+    @property
+    def acting(self) -> Acting:
+        return Acting(self.policy, self.runtime, self.recipe.rollout.batch_size)
+
+    def build_source(self, algorithm: Any, units: range | None = None) -> UnitSource:
+        return sources.build(self, algorithm, units or range(self.units()))
+
+    def layered(self, source: Source, ranks: Ranks) -> Source:
+        if not self.labels:
+            return source
+        recipe = self.recipe
+        return Aggregate(
+            source, recipe.algorithm.examples, self.facts().demonstrated, recipe.seed, ranks
+        )
+
+    def episodes(self, split: Split) -> int:
+        return evaluation.episodes(self, split)
+
+    def _evaluate(self, split: Split, episodes: int, key: int) -> Scores:
+        return evaluation.evaluate(self, split, episodes)
+
+    def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:
+        if not (self.recipe.eval.video and after.first_actions):
+            return None
+        return evaluation.film(self.factory, after, folder / "episode.gif")
+
+    def own_code(self) -> list[Any]:
+        reward = sources.reward_function(self) if self.learns else None
+        return [None if self.remote or not self.factory else self.factory.maker, reward]
+
+    def data_fingerprints(self) -> dict[str, str]:
+        found = {"the data": self.recordings.dataset.fingerprint()} if self.recordings else {}
+        if self._start:
+            found["the starting model"] = lineage.fingerprint(self._start)
+        if self.recipe.reward.name == "classifier":
+            classifier = require_stored(self.recipe.reward.model, "reward.model")
+            found["the classifier"] = lineage.fingerprint(classifier)
+        return found

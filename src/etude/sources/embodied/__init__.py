@@ -1,0 +1,1 @@
+"""Experience of embodied policies: whole episodes, recorded frames, and labels."""
