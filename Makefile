@@ -1,10 +1,12 @@
 # Every target sets up what it needs in .venv. Run `make PYTHON=python3.12 ...` to pick a Python.
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 CLUSTER_TESTS ?= ray
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install bytecode demo demo-llm test test-extras test-cluster lint benchmark benchmark-cluster learning
+.PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
+.PHONY: benchmark benchmark-cluster learning learning-vla
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -13,6 +15,7 @@ $(BIN)/python:
 
 .venv/has-sim: EXTRAS = sim,render
 .venv/has-llm: EXTRAS = llm,math,tasks
+.venv/has-robot: EXTRAS = robot
 .venv/has-dev: EXTRAS = dev
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing etude[$(EXTRAS)] into .venv. The first time takes a few minutes."
@@ -25,18 +28,31 @@ demo: .venv/has-sim
 demo-llm: .venv/has-llm
 	$(BIN)/etude train grpo-arithmetic
 
+demo-vla: .venv/has-robot
+	$(BIN)/etude train vla-tabletop
+
 # Tests start hundreds of processes, which would each compile the source where Python caches nothing.
 bytecode: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests/support
 
 test: bytecode
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not extras and not ray'
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not extras and not ray and not lerobot'
 
 test-extras: .venv/has-dev
 	$(BIN)/pytest -q -m extras
 
 test-cluster: bytecode
 	tests/support/isolated $(BIN)/pytest -q -m '$(CLUSTER_TESTS)'
+
+# lerobot needs Python 3.12 and a torch of its own. An older one beside it writes version 2.1.
+.venv-lerobot/ready:
+	$(PYTHON312) -m venv .venv-lerobot
+	.venv-lerobot/bin/python -m pip install --quiet 'lerobot[dataset]==0.7.1' jsonlines
+	.venv-lerobot/bin/python -m pip install --quiet --no-deps --target .venv-lerobot/v2.1 lerobot==0.3.3
+	@touch $@
+
+test-lerobot: .venv/has-dev .venv-lerobot/ready
+	$(BIN)/pytest -q -m lerobot
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -61,3 +77,6 @@ benchmark-cluster: .venv/has-dev
 
 learning: .venv/has-dev
 	$(BIN)/python benchmarks/learning.py
+
+learning-vla: .venv/has-dev
+	$(BIN)/python benchmarks/embodied.py

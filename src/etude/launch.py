@@ -54,9 +54,9 @@ def train(
     draft = read_recipe(recipe, overrides)
     if not has_stages(draft):
         return _train(Job(draft, given), callbacks, started, fresh)
-    stages = Stages(draft, given, lambda job: _train(job, callbacks, started, False), started)
+    stages = Stages(draft, given, started)
     with Signals().installed(), _explaining_a_full_disk(lambda: stages.folder):
-        return stages.run(fresh)
+        return stages.run(lambda job: _train(job, callbacks, started, False), fresh)
 
 
 def _train(job: Job, callbacks: Sequence[Callback], started: float, fresh: bool) -> Result:
@@ -92,11 +92,11 @@ def collect(
     started, given = time.monotonic(), {"env": env, "policy": policy}
     draft = read_recipe(recipe, overrides)
     if has_stages(draft):
-        stages = Stages(draft, given, lambda job: _train(job, (), started, False), started)
+        stages = Stages(draft, given, started)
         if stages.stages[0].job != "collect":
             raise InputError(f"The first stage of {recipe} does not collect. Use `etude train`.")
         with Signals().installed(), _explaining_a_full_disk(lambda: stages.folder):
-            return stages.run(fresh, only="collect")
+            return stages.run(lambda job: _train(job, (), started, False), fresh, only="collect")
     job = collecting.collection_job(draft, given)
     with Signals().installed(), _explaining_a_full_disk(lambda: job.recipe.out):
         return collecting.collect(job, started, fresh)

@@ -4,13 +4,13 @@ import json
 import textwrap
 
 from etude.core.config import Config
-from etude.core.recipe import escape, read_recipe, shipped
+from etude.core.recipe import escape, read_recipe, shipped, to_yaml
 
 
 def listing() -> str:
     """Name each shipped recipe, with the comment that it opens with."""
     lines = (
-        f"{name:<18}{path.read_text().splitlines()[0].lstrip('# ')}"
+        f"{name:<22}{path.read_text().splitlines()[0].lstrip('# ')}"
         for name, path in shipped().items()
     )
     return "\n".join([*lines, "", "`etude recipes NAME` prints one with every key explained."])
@@ -20,7 +20,15 @@ def explain(name: str) -> str:
     """Return a recipe as YAML that trains as it is, with each key's help above it."""
     draft = read_recipe(name)
     from etude.run.job import Job
+    from etude.run.stage_plan import has_stages
 
+    if has_stages(draft):
+        from etude.run.stages import Stages
+
+        note = "# `etude recipes NAME` explains the keys of sft, vla-ppo, collect and the others."
+        return (
+            f"{note}\n{to_yaml({'stages': Stages(draft, {}, 0).listed()}, escaped=True)}".rstrip()
+        )
     job = Job(draft)
     lines = []
     for key, value in escape(job.settings()).items():

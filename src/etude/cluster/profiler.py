@@ -14,6 +14,7 @@ from etude.backends.single import SingleBackend
 from etude.cluster.brief import HELPERS
 from etude.core import timeline
 from etude.core.batch import Batch, num_rows
+from etude.core.errors import InputError
 from etude.run.job import Job
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ def measure(job: Job) -> Profile:
 def _measure(job: Job, compiled: float) -> Profile:
     task, config, on_cpu = job.task, job.recipe.algorithm, job.runtime.device.type == "cpu"
     units, turns = task.units(), getattr(config, "rollout_steps", 1)
+    if hasattr(job.recipe, "kind"):
+        return _measure_episodes(job, compiled)
     steps = task.helper == "env"
     divisible = not (steps and task.facts().is_vector)
     brief = config.model_copy(update={"rollout_steps": min(turns, _TURNS)}) if steps else config
@@ -101,6 +104,36 @@ def _measure(job: Job, compiled: float) -> Profile:
     return Profile(
         units, turns, rows, acting, helper, prepare, update, size, divisible, on_cpu, compiled
     )
+
+
+def _measure_episodes(job: Job, compiled: float) -> Profile:
+    """A batch of whole episodes has as many turns and rows as it turns out to need."""
+    task, config, on_cpu = job.task, job.recipe.algorithm, job.runtime.device.type == "cpu"
+    if not hasattr(config, "logprob_level"):
+        raise InputError(
+            f"Only PPO and GRPO are planned for, not {config.name}. Write out "
+            "cluster.component_placement."
+        )
+    units, seen = task.units(), []
+    for size in (max(1, units // 2), units):
+        with contextlib.closing(task.build_source(config, range(size))) as source:
+            timeline.start()
+            batch = source.collect(0)
+            seen.append((size, timeline.stop()))
+    last = seen[-1][1]
+
+    def cost(name: str, waits: bool) -> Cost:
+        small, big = ((size, t.seconds[name] / last.counts["act"]) for size, t in seen)
+        return Cost.through(big, small, last.busy[name] / last.seconds[name] if waits else 1.0)
+
+    rows, size = num_rows(batch), sum(p.nbytes for p in job.policy.parameters() if p.requires_grad)
+    stepping = "simulate" if last.counts["simulate"] else "wait for env"
+    costs = (
+        cost("act", on_cpu),
+        cost(stepping, True),
+        *_learning(job, batch, config.minibatch_size or rows),
+    )
+    return Profile(units, last.counts["act"], rows, *costs, size, True, on_cpu, compiled)
 
 
 def _learning(job: Job, batch: Batch, minibatch: int) -> tuple[Cost, Cost]:

@@ -2,20 +2,71 @@
 
 import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 
 from etude.core.errors import DamagedError, InputError, first_line, suggest
 
+T = TypeVar("T")
 
-def load_pretrained(name: str, *, weights: bool = True) -> tuple[Any, Any]:
-    """Return the float32 model and the tokenizer of a folder or a hub name.
 
-    Without `weights`, the model is built from its config alone.
-    """
+@dataclass(frozen=True)
+class Files:
+    """The files of one model, in a folder or on the hub. If `local`, nothing is downloaded."""
+
+    name: str
+    local: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"local_files_only": self.local, "trust_remote_code": False}
+
+    def config(self) -> Any:
+        config = transformers.AutoConfig.from_pretrained(self.name, **self.options)
+        _disarm(config)
+        return config
+
+    def model(self, auto: Any, config: Any, kind: str, *, weights: bool, **arguments: Any) -> Any:
+        """Return the float32 model of an auto class. `kind` is what errors call it."""
+        # Named here, because a config may otherwise name a kernel to download and run.
+        attention = "sdpa" if auto._model_mapping[type(config)]._supports_sdpa else "eager"
+        form = {"dtype": torch.float32, "attn_implementation": attention, **arguments}
+        if not weights:
+            return auto.from_config(config, trust_remote_code=False, **form)
+        form |= {"config": config, "weights_only": True, "output_loading_info": True}
+        model, report = auto.from_pretrained(self.name, **form, **self.options)
+        if missing := sorted(report["missing_keys"]):
+            raise DamagedError(
+                f"The model {self.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
+                f"Give a complete {kind}."
+            )
+        return model
+
+    def tokenizer(self) -> Any:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self.options)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise DamagedError(
+                f"The model {self.name} has no tokenizer. Save one into the same folder."
+            )
+        return tokenizer
+
+
+def _disarm(config: Any) -> None:
+    """A model builds its parts from their own configs, which may name code and kernels too."""
+    vars(config).pop("auto_map", None)
+    config._experts_implementation_internal = None
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            _disarm(part)
+
+
+def locate(name: str, read: Callable[[Files], T]) -> T:
+    """Return what `read` makes of a folder or a hub name, and put its failures into words."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
@@ -23,7 +74,7 @@ def load_pretrained(name: str, *, weights: bool = True) -> tuple[Any, Any]:
         if not (path / "config.json").is_file():
             raise InputError(f"{name} has no config.json. Give a folder from save_pretrained().")
         try:
-            return _open(str(path), weights, local=True)
+            return _attempt(read, Files(str(path), local=True))
         except (InputError, MemoryError):
             raise
         except Exception as error:  # each file's parser has exceptions of its own
@@ -37,7 +88,7 @@ def load_pretrained(name: str, *, weights: bool = True) -> tuple[Any, Any]:
         raise InputError(f"There is no model folder {name}. {hint or 'Check the path.'}")
     for local in (True, False):  # a cached model needs no network
         try:
-            return _open(name, weights, local=local)
+            return _attempt(read, Files(name, local))
         except (InputError, MemoryError):
             if not local:
                 raise
@@ -49,28 +100,27 @@ def load_pretrained(name: str, *, weights: bool = True) -> tuple[Any, Any]:
     )
 
 
-def _open(name: str, weights: bool, *, local: bool) -> tuple[Any, Any]:
-    options = {"local_files_only": local, "trust_remote_code": False}
-    config = transformers.AutoConfig.from_pretrained(name, **options)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"{name} is a '{config.model_type}' model. Give a causal language model.")
-    # Named here, because a config may otherwise name a kernel to download and run.
-    has_sdpa = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
-    form = {"dtype": torch.float32, "attn_implementation": "sdpa" if has_sdpa else "eager"}
-    models, missing = transformers.AutoModelForCausalLM, []
-    if weights:
-        model, report = models.from_pretrained(
-            name, weights_only=True, output_loading_info=True, **form, **options
-        )
-        missing = sorted(report["missing_keys"])
-    else:
-        model = models.from_config(config, trust_remote_code=False, **form)
-    if missing:
-        raise DamagedError(
-            f"The model {name} lacks {len(missing)} of its weights, such as {missing[0]}. Give a "
-            "complete causal language model."
-        )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise DamagedError(f"The model {name} has no tokenizer. Save one into the same folder.")
-    return model, tokenizer
+def _attempt(read: Callable[[Files], T], files: Files) -> T:
+    try:
+        return read(files)
+    except ImportError as error:
+        raise InputError(
+            f"The model {files.name} needs a package that is missing ({first_line(error)}). "
+            "Install it, or choose another model."
+        ) from None
+
+
+def load_pretrained(name: str, *, weights: bool = True) -> tuple[Any, Any]:
+    """Return the float32 causal language model and the tokenizer of a folder or a hub name.
+
+    Without `weights`, the model is built from its config alone.
+    """
+
+    def read(files: Files) -> tuple[Any, Any]:
+        config, kind = files.config(), "causal language model"
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(f"{files.name} is a '{config.model_type}' model. Give a {kind}.")
+        model = files.model(transformers.AutoModelForCausalLM, config, kind, weights=weights)
+        return model, files.tokenizer()
+
+    return locate(name, read)

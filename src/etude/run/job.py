@@ -17,6 +17,7 @@ from etude.core.interfaces import Algorithm, Policy
 from etude.core.recipe import Draft
 from etude.core.rng import borrowed_globals, seed_globals
 from etude.core.store import require_same_frozen
+from etude.run.stage_plan import has_stages
 from etude.run.stored import Stored
 from etude.run.tasks import choice
 
@@ -48,6 +49,11 @@ class Job:
                 )
             if part is None or isinstance(part, str):
                 del given[kind]
+        if has_stages(draft):
+            raise InputError(
+                f"{draft.name} has stages, and this takes one job. Give the recipe that a stage "
+                "extends, or RUN/stages/NAME/config.yaml."
+            )
         self.name, task_class = draft.name, choice.task_class(draft)
         task_class.complete(draft, given)
         for key, default in task_class.defaults.items():

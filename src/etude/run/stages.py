@@ -21,6 +21,7 @@ from etude.run.load import evaluate
 from etude.run.session import Result
 from etude.run.stage_plan import Stage, plan
 
+Train = Callable[[Job], Result]
 _DONE = "stages.json"
 _OF_THE_LAST_POLICY = ("metrics.jsonl", "curves.png", "episode.gif", "samples.md")
 
@@ -49,12 +50,10 @@ def job_of(stage: Stage, run: Path, given: dict[str, Any], *, ahead: bool = Fals
 
 
 class Stages:
-    """Checks every stage's keys when it is built. `train` runs or resumes one job."""
+    """Checks every stage's keys when it is built."""
 
-    def __init__(
-        self, draft: Draft, given: dict[str, Any], train: Callable[[Job], Result], started: float
-    ) -> None:
-        self.stages, self.given, self.train, self.started = plan(draft), given, train, started
+    def __init__(self, draft: Draft, given: dict[str, Any], started: float) -> None:
+        self.stages, self.given, self.started = plan(draft), given, started
         shaping, self._settings = [], []
         for stage in self.stages:
             with _in(stage):
@@ -83,7 +82,7 @@ class Stages:
             stage = Stage(stage.name, stage.job, stage.base, [(keys, ""), *stage.layers])
         return job_of(stage, Path("RUN"), self.given, ahead=True)
 
-    def run(self, fresh: bool, only: str | None = None) -> Result:
+    def run(self, train: Train, fresh: bool, only: str | None = None) -> Result:
         """Skip what is done. With `only`, stop at the first stage that has another job."""
         folder, summaries, digest = self.folder, dict[str, Any](), ""
         with run_folder.claim(folder, run_folder.STAGED):
@@ -94,7 +93,8 @@ class Stages:
                     f"{folder} is a run without stages. Use --fresh, or another `out`."
                 )
             run_folder.mark(folder)
-            self._write_recipe()
+            recipe = {"out": escape(str(folder)), "stages": self.listed()}
+            store.write_text(folder / "config.yaml", to_yaml(recipe, escaped=True))
             done = (
                 store.read_manifest(folder / _DONE, 1)["stages"]
                 if (folder / _DONE).exists()
@@ -114,7 +114,7 @@ class Stages:
                     if self.talks:
                         say(f"Stage {len(summaries) + 1} of {len(self.stages)}: {stage.name}")
                     with _in(stage):
-                        result = self._run(stage)
+                        result = self._run(stage, train)
                     if not result.finished:
                         return Result(folder, {"stages": summaries}, finished=False)
                     done[stage.name] = {"digest": digest, "summary": result.summary}
@@ -122,9 +122,9 @@ class Stages:
                 summaries[stage.name] = done[stage.name]["summary"]
             return Result(folder, self._finish(summaries), finished=True)
 
-    def _run(self, stage: Stage) -> Result:
+    def _run(self, stage: Stage, train: Train) -> Result:
         if stage.job == "train":
-            return self.train(job_of(stage, self.folder, self.given))
+            return train(job_of(stage, self.folder, self.given))
         if stage.job == "collect":
             from etude.run.collect import collect
 
@@ -143,8 +143,8 @@ class Stages:
         )
         return Result(out, summary, finished=True)
 
-    def _write_recipe(self) -> None:
-        """Each stage's own config.yaml has the rest of its keys, as they were settled."""
+    def listed(self) -> list[dict[str, Any]]:
+        """Return the stages for a recipe that extends nothing, with their text escaped."""
         listed = []
         for stage in self.stages:
             draft = stage.draft(Path("RUN"))
@@ -158,8 +158,7 @@ class Stages:
                 section, _, name = key.partition(".")
                 keys[section][name] = str(value)
             listed.append(keys)
-        text = to_yaml({"out": escape(str(self.folder)), "stages": listed}, escaped=True)
-        store.write_text(self.folder / "config.yaml", text)
+        return listed
 
     def _finish(self, summaries: dict[str, Any]) -> dict[str, Any]:
         folder, summary = self.folder, {"format": run_folder.RUN_FORMAT}

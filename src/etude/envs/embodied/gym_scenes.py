@@ -120,7 +120,7 @@ class GymScenes(Scenes):
             if value is None or np.shape(value) != shape:
                 found = "is missing" if value is None else f"has shape {np.shape(value)}"
                 raise InputError(
-                    f"{what} of {self.name} {found}, but its space says {shape}. Make the two agree."
+                    f"{what} of {self.name} {found}, but its space says {shape}. Make them agree."
                 )
             if dtype is np.uint8 and np.asarray(value).dtype.kind == "f":
                 raise InputError(f"{what} of {self.name} holds floats. Give uint8, from 0 to 255.")

@@ -22,7 +22,7 @@ class View:
             self._gl = home.GLContext(size, size)
         except Exception as error:
             raise EtudeError(
-                f"Cameras need OpenGL, which does not work here ({first_line(error)}). {OPENGL_HINT}"
+                f"Cameras need OpenGL, which fails here ({first_line(error)}). {OPENGL_HINT}"
             ) from None
         self._kinds: dict[str, tuple[Any, Any]] = {}
         self._options, self._camera = mujoco.MjvOption(), mujoco.MjvCamera()

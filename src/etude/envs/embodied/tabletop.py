@@ -1,7 +1,7 @@
 """Pick the named block and put it on the named plate, seen from above and drawn without OpenGL.
 
 Blocks and plates lie at random, and the state holds only the gripper. Letting go of a block over
-any plate ends the episode, so without the image or the instruction at most one try in nine is right.
+any plate ends the episode, so without the image or the instruction only one try in nine is right.
 """
 
 import numpy as np

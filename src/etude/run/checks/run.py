@@ -1,6 +1,7 @@
 """Runs the checks in order, on the very parts that training would use."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from etude.core.batch import num_rows, select
 from etude.core.errors import NonFiniteError
 from etude.core.interfaces import GroupConfig
 from etude.core.recipe import read_recipe
-from etude.run.checks import control, language, learning
+from etude.run.checks import control, embodied, language, learning
 from etude.run.checks.finding import Finding
 from etude.run.job import Job
+from etude.run.stage_plan import has_stages
+from etude.run.stages import Stages
 
 _GROUPS, _ROLLOUT_STEPS = 8, 128
 
@@ -36,7 +39,17 @@ def check(
 def findings(
     recipe: str | Path, overrides: Mapping[str, Any] | None, given: dict[str, Any]
 ) -> Iterator[Finding]:
-    job = Job(read_recipe(recipe, overrides), given)
+    draft = read_recipe(recipe, overrides)
+    if has_stages(draft):
+        names = [stage.name for stage in Stages(draft, given, time.monotonic()).stages]
+        yield Finding(
+            "stages",
+            "note",
+            f"The keys of {', '.join(names)} are valid. A stage needs what the earlier ones write, "
+            "so check it once it has begun, as RUN/stages/NAME/config.yaml.",
+        )
+        return
+    job = Job(draft, given)
     job.settle({"train.compile": False})
     with job.running():
         try:
@@ -55,6 +68,9 @@ def _examine(job: Job) -> Iterator[Finding]:
     for module in backend.models.values():
         sum(parameter.detach().sum() for parameter in module.parameters())
     loaded, is_language = learning.process_bytes(), isinstance(config, GroupConfig)
+    if hasattr(recipe, "kind"):
+        yield from embodied.examine(task, backend, loaded)
+        return
     if is_language:
         size, small = "prompts", _GROUPS
     else:

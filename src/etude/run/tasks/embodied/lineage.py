@@ -63,8 +63,8 @@ def starting_weights(start: Stored, config: Any) -> dict[str, Tensor]:
         both = {keys.get(key), mine := getattr(config, key, None)}
         if len(both) > 1 and both != {"regression", "gaussian"}:
             raise InputError(
-                f"policy.model={config.model} has policy.{key}={keys.get(key)}, and this recipe has "
-                f"{mine}. Leave the key unset."
+                f"policy.model={config.model} has policy.{key}={keys.get(key)}, and this "
+                f"recipe has {mine}. Leave the key unset."
             )
     if start.trained_weights is None:
         return building.plain_weights(building.read(start.folder), keys)

@@ -42,7 +42,7 @@ def require_coherent(task: "EmbodiedTask") -> None:
         "algorithm.demo_coef weighs demonstrations. Set data.path to a LeRobot data set.": (
             mixes and not recipe.data.path
         ),
-        "policy.head=success and algorithm.name=classifier go together. Use the recipe `classifier`.": (
+        "policy.head=success and algorithm.name=classifier go together. Use that recipe.": (
             task.classifies != hasattr(algorithm, "success_share")
         ),
         f"{name} needs a critic. Set policy.value_head=auto.": (
@@ -51,7 +51,7 @@ def require_coherent(task: "EmbodiedTask") -> None:
         f"With policy.noise_level=0 a flow has no likelihood for {name}. Raise it.": (
             reinforces and getattr(recipe.policy, "head", "flow") == "flow" and not stochastic
         ),
-        f"{name} uses no reward, so reward.name={recipe.reward.name} would do nothing. Remove it.": (
+        f"{name} uses no reward, so reward.name={recipe.reward.name} does nothing. Remove it.": (
             not reinforces and recipe.reward.name != "env"
         ),
         "reward.name=classifier needs reward.model, a run of the recipe `classifier`.": (

@@ -1,0 +1,74 @@
+"""Checks of an embodied recipe, on one small batch."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from etude.backends.single import SingleBackend
+from etude.core.batch import Batch, num_rows, select
+from etude.core.tree import leaves
+from etude.run.checks import learning
+from etude.run.checks.finding import Finding, verdict
+
+_UNITS = 8
+
+
+def _check_seeding(task: Any) -> Finding:
+    row = np.zeros(1, np.int64)
+    with contextlib.closing(task.factory.slots(1)) as slots:
+        seen = [leaves(slots.begin("start", row, row + seed, row)()["obs"]) for seed in (0, 4, 0)]
+    return verdict(
+        "seeding",
+        None
+        if all(map(np.array_equal, seen[0], seen[2]))
+        else "One seed gives two different starts, so groups don't share one and evaluations "
+        "differ. Call super().reset(seed=seed), and draw from self.np_random.",
+        "The same seed gives the same start.",
+    )
+
+
+def _check_rewards(batch: Batch) -> Finding:
+    return verdict(
+        "reward",
+        None
+        if len(batch["reward"].unique()) > 1
+        else f"Every chunk of {int(batch['last'].sum())} episodes has the reward "
+        f"{batch['reward'][0]:g}, so there is nothing to learn from. Fine-tune on demonstrations "
+        "first, and give that run as policy.model.",
+        f"{batch['success'][batch['last']].float().mean():.0%} of the episodes succeed.",
+    )
+
+
+def examine(task: Any, backend: SingleBackend, loaded: int) -> Iterator[Finding]:
+    config, total = task.recipe.algorithm, task.units()
+    if task.factory:
+        yield _check_seeding(task)
+    units = range(total if task.has_epochs else min(total, _UNITS))
+    source = task.layered(task.build_source(config, units), backend.ranks)
+    with contextlib.closing(source):
+        batch = source.collect(0)
+    if "logprob" in batch:
+        yield _check_rewards(batch)
+        yield learning.check_ratio(backend, batch)
+        # Rewards that differ, so that a dull batch does not pass for a broken network.
+        rewards = torch.randn(batch["mask"].shape) * batch["mask"]
+        batch = batch | {"rewards": rewards, "reward": rewards.sum(1)}
+    prepared = backend.prepare(batch, progress=0.0)
+    rows = task.recipe.backend.micro_batch_size or config.minibatch_size or num_rows(batch)
+    minibatch = select(prepared, slice(max(rows, 2)))
+    if minibatch["weight"].any():
+        finding, activations = learning.check_gradients(backend, minibatch)
+        yield finding
+        yield learning.estimate_memory(
+            backend,
+            batch,
+            loaded=loaded,
+            batches=1 if task.labels else total / len(units),
+            activations=activations * max(1, rows / num_rows(minibatch)),
+            generation=0,
+        )
+    else:
+        yield Finding("gradients", "note", "Not checked, as these few episodes gave no sample.")
