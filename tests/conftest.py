@@ -33,6 +33,16 @@ def tiny_model(tmp_path_factory):
     return str(save_tiny_model(tmp_path_factory.mktemp("model")))
 
 
+@pytest.fixture(scope="session")
+def demos(tmp_path_factory):
+    """The expert's episodes in `support.embodied.Point`."""
+    from support.embodied import collect
+
+    folder = str(tmp_path_factory.mktemp("demos") / "data")
+    collect({"collect.episodes": 20, "collect.closing_frame": True, "out": folder})
+    return folder
+
+
 @pytest.fixture
 def grpo(tiny_model):
     """Settings of a GRPO run that takes a moment."""

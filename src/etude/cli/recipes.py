@@ -29,7 +29,7 @@ def explain(name: str) -> str:
         return (
             f"{note}\n{to_yaml({'stages': Stages(draft, {}, 0).listed()}, escaped=True)}".rstrip()
         )
-    job = Job(draft)
+    job = Job(draft, blank=True)
     lines = []
     for key, value in escape(job.settings()).items():
         section = getattr(job.recipe, key)

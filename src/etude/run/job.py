@@ -36,10 +36,16 @@ class Job:
     Args:
         given: Python objects for `env`, `policy`, `algorithm` or `reward`, in place of names.
         learns: Whether the algorithm is needed. If not, its module is never imported.
+        blank: Whether keys that it can't run without may be unset, as in a recipe to fill in.
     """
 
     def __init__(
-        self, draft: Draft, given: dict[str, Any] | None = None, *, learns: bool = True
+        self,
+        draft: Draft,
+        given: dict[str, Any] | None = None,
+        *,
+        learns: bool = True,
+        blank: bool = False,
     ) -> None:
         given = dict(given or {})
         for kind, part in list(given.items()):
@@ -87,6 +93,8 @@ class Job:
             del settings["algorithm"]
         self.recipe: Any = validate(self.Recipe, settings, draft.origins)
         self.task = task_class(self.recipe, policy_part, given)
+        if not blank:
+            self.task.require_coherent()
         self.settled: dict[str, Any] = {}
         self.small = True
         self.policy: Policy

@@ -31,7 +31,8 @@ Callback = Callable[[Metrics, Policy], Any]
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for name in ("etude", "torch", "numpy", "gymnasium", "mujoco", "envpool", "transformers"):
+    simulators = ("gymnasium", "mujoco", "envpool", "metaworld")
+    for name in ("etude", "torch", "numpy", *simulators, "transformers", "peft"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found

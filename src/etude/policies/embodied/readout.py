@@ -12,6 +12,7 @@ from etude.core.embodiment import unpack_texts
 
 _BUCKETS = 2048
 _VALUES = 2
+_SHARPNESS = 6.0
 
 
 @functools.lru_cache(4096)
@@ -50,11 +51,13 @@ class Keypoints(nn.Module):
         self.points, self.size = points, points * (2 + _VALUES)
         self.queries = nn.Linear(words, points * channels)
         self.values = nn.Linear(channels, _VALUES, bias=False)
-        self.sharpness = min(1.0, 4 / channels**0.5)
 
     def forward(self, grid: Tensor, words: Tensor) -> Tensor:
         axes = (torch.linspace(-1, 1, size, device=grid.device) for size in grid.shape[1:3])
         places, cells = torch.cartesian_prod(*axes), grid.flatten(1, 2)
-        queries = self.queries(words).unflatten(1, (self.points, -1)) * self.sharpness
+        # By direction and not by size, or the brightest thing draws every point to itself.
+        cells = cells - cells.mean(1, keepdim=True)
+        cells = cells * (torch.linalg.vector_norm(cells, dim=2, keepdim=True).square() + 1).rsqrt()
+        queries = self.queries(words).unflatten(1, (self.points, -1)) * _SHARPNESS
         attention = (queries @ cells.transpose(1, 2)).softmax(2)
         return torch.cat([2 * attention @ places, self.values(attention @ cells)], 2).flatten(1)

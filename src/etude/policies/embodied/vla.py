@@ -20,6 +20,7 @@ from etude.policies.embodied.success import Success
 from etude.policies.embodied.tokens import ParallelTokens, Tokens
 
 _WORDS = 32
+_FAR = 5.0  # in units of the normalisation; a state that few demonstrations vary can go anywhere
 
 
 class VlaConfig(ChunkConfig):
@@ -67,7 +68,7 @@ class Vla(Network):
 
     def think(self, features: Features, obs: Observation) -> Percept:
         words = self.words(obs["instruction"])
-        parts = [words, obs["state"], *([features["vector"]] if self.backbone.size else [])]
+        parts = [words, obs["state"].clamp(-_FAR, _FAR), *([features["vector"]] if self.backbone.size else [])]
         for camera, points in zip(self.cameras, self.keypoints, strict=True):
             parts.append(points(features["grids"][camera], words))
         return Percept(self.trunk(torch.cat([part.float() for part in parts], 1)).float())

@@ -15,7 +15,8 @@ from etude.run.checks.finding import Finding, verdict
 
 def check_ratio(backend: SingleBackend, batch: Batch) -> Finding:
     batch = to_device(batch, backend.runtime.device)
-    shift = (backend.score("policy", batch)["logprob"] - batch["logprob"])[batch["weight"] > 0]
+    shift = backend.score("policy", batch)["logprob"] - batch["logprob"]
+    shift = shift[batch["weight"] > 0].flatten()
     worst = float(shift[shift.abs().nan_to_num(torch.inf).argmax()].exp())
     tolerance = 0.002 if backend.runtime.precision == "fp32" else 0.5
     return verdict(

@@ -55,6 +55,9 @@ class Task(ABC):
         self.supplies: Any = None
         """Set before `open`, it stands in for `read_files`, on a machine that lacks them."""
 
+    def require_coherent(self) -> None:  # noqa: B027
+        """Refuse keys that are missing or contradict each other, before anything is opened."""
+
     def read_files(self) -> Any:
         """Return what the task needs from the user's files."""
         return None

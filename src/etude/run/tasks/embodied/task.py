@@ -85,6 +85,8 @@ class EmbodiedTask(Task):
             else "env.num_envs"
         )
         self.classifies = getattr(recipe.policy, "head", None) == "success"
+
+    def require_coherent(self) -> None:
         if self.learns:
             sources.require_coherent(self)
 

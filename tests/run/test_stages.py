@@ -1,0 +1,79 @@
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import yaml
+from support.embodied import POINT, SIZES, SMALL
+from support.runs import assert_same_run, cli, metrics
+
+import etude
+
+STAGES = [
+    {"name": "demos", "job": "collect", "collect.episodes": 6},
+    {"name": "sft", "extends": "sft", "data.path": "${stages.demos}", "train.epochs": 3} | SMALL,
+    {"name": "rl", "extends": "vla-ppo", "policy.model": "${stages.sft}", "train.iterations": 4}
+    | SIZES["vla-ppo"],
+    {"name": "blind", "job": "eval", "policy.model": "${stages.rl}", "eval.ablate": "images"},
+]
+
+
+def write(stages=STAGES):
+    recipe = POINT | {"out": "run", "eval": {"episodes": 4, "video": False}, "stages": stages}
+    Path("all.yaml").write_text(yaml.safe_dump(recipe))
+    return "all.yaml"
+
+
+def test_it_resumes_in_the_stage_where_it_stopped():
+    unbroken, seen = etude.train(write(), {"out": "unbroken"}), []
+
+    def interrupt(line, policy):
+        if "value_loss" in line and line["iteration"] == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        etude.train(write(), callbacks=[interrupt])
+    assert not Path("run/summary.json").exists()
+    result = etude.train(write(), callbacks=[lambda line, _: seen.append(line["iteration"])])
+    assert seen == [3, 4]
+    assert_same_run("run", "unbroken")
+    assert result.summary["stages"]["blind"] == unbroken.summary["stages"]["blind"]
+    assert result.summary["eval"] == etude.evaluate("run", trust=True)
+
+
+def test_a_later_stage_is_extended_and_an_earlier_one_is_not_changed():
+    etude.train(write())
+    etude.train(write(), {"stages.rl.train.iterations": 6})
+    assert len(metrics()) == 6
+    with pytest.raises(etude.InputError, match=r"(?s)stage 'sft'.*algorithm\.lr"):
+        etude.train(write(), {"stages.sft.algorithm.lr": 0.1})
+
+
+def test_its_stored_recipe_repeats_it():
+    etude.train(write())
+    assert cli("train", "run/config.yaml", "out=again") == 0
+    assert_same_run("run", "again")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"algorithm.lrr": 1}, r"stage 'rl'.*algorithm\.lr"),
+        ({"policy.model": "${stages.blind}"}, "no earlier stage"),
+        ({"name": "sft"}, "can't name a stage"),
+        ({"name": "../rl"}, "can't name a stage"),
+        ({"job": "trian"}, "'train'"),
+    ],
+)
+def test_a_mistake_in_a_late_stage_is_found_before_the_first_begins(change, words):
+    with pytest.raises(etude.InputError, match=f"(?s){words}"):
+        etude.train(write([*STAGES[:2], STAGES[2] | change, STAGES[3]]))
+    assert not Path("run").exists()
+
+
+def test_the_demo_runs_at_a_tiny_size():
+    tiny = {"stages.demos.collect.episodes": 4, "train.iterations": 1, "env.num_envs": 4}
+    etude.train("vla-tabletop", tiny | {"eval.episodes": 9, "out": "run"})
+    stages = json.loads(Path("run/summary.json").read_text())["stages"]
+    assert list(stages) == ["demos", "sft", "rl", "shuffled-instructions", "blank-images"]
+    assert len(stages["rl"]["eval"]["tasks"]) == 9 and Path("run/episode.gif").is_file()
