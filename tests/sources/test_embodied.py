@@ -36,7 +36,9 @@ def test_groups_do_not_depend_on_the_number_of_environments(changes):
 
 
 def test_only_a_cut_episode_has_a_value_after_it():
-    batch = collected("vla-ppo", {"env.max_episode_steps": 4, "policy.head": "gaussian", "policy.log_std": 1})
+    batch = collected(
+        "vla-ppo", {"env.max_episode_steps": 4, "policy.head": "gaussian", "policy.log_std": 1}
+    )
     assert batch["truncated"].any() and batch["terminated"].any()
     assert torch.equal(batch["next_value"] != 0, batch["truncated"])
     assert torch.equal(batch["length"], batch["mask"].sum(1))
@@ -127,7 +129,5 @@ def test_an_environments_nan_is_named():
             obs, *rest = super().step(action)
             return obs | {"state": obs["state"] * np.nan}, *rest
 
-    with pytest.raises(
-        etude.NonFiniteError, match="observation"
-    ):
+    with pytest.raises(etude.NonFiniteError, match="observation"):
         train("vla-ppo", env=Broken)

@@ -68,7 +68,11 @@ class Vla(Network):
 
     def think(self, features: Features, obs: Observation) -> Percept:
         words = self.words(obs["instruction"])
-        parts = [words, obs["state"].clamp(-_FAR, _FAR), *([features["vector"]] if self.backbone.size else [])]
+        parts = [
+            words,
+            obs["state"].clamp(-_FAR, _FAR),
+            *([features["vector"]] if self.backbone.size else []),
+        ]
         for camera, points in zip(self.cameras, self.keypoints, strict=True):
             parts.append(points(features["grids"][camera], words))
         return Percept(self.trunk(torch.cat([part.float() for part in parts], 1)).float())
