@@ -87,14 +87,16 @@ def silent():
 
 
 def test_a_trained_classifier_is_reward_enough_to_learn_from():
-    train("vla-ppo", {"train.iterations": 1, "out": "clumsy"})
+    quick = {"env.num_envs": 32, "algorithm.lr": 0.005, "algorithm.minibatch_size": 64}
+    quick |= {"policy.noise_level": 1.0}
+    train("vla-ppo", quick | {"train.iterations": 4, "out": "clumsy"})
     collect({"policy.model": "clumsy", "collect.closing_frame": True, "collect.episodes": 80})
     keys = {"data.path": "data", "train.epochs": 60, "algorithm.lr": 0.01, "out": "classifier"}
     keys |= {"data.held_out": 0.3, "eval.episodes": "auto", "algorithm.examples": 2048}
     scores = train("classifier", keys).summary["eval"]
     assert scores["recall"] >= 0.9 and scores["specificity"] >= 0.9
-    keys = {"reward.name": "classifier", "reward.model": "classifier", "env.num_envs": 32}
-    keys |= {"algorithm.lr": 0.005, "algorithm.minibatch_size": 64, "train.iterations": 15}
+    keys = quick | {"reward.name": "classifier", "reward.model": "classifier"}
+    keys |= {"train.iterations": 15}
     summary = train("vla-ppo", keys | {"eval.episodes": 40}, env=silent).summary
     assert summary["eval_before"]["success"] <= 0.5 and summary["eval"]["success"] >= 0.9
     with pytest.raises(etude.InputError, match="is no classifier"):

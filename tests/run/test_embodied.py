@@ -27,8 +27,14 @@ def tuned(demos, tmp_path_factory):
 @pytest.mark.parametrize("head", HEADS)
 def test_every_head_goes_through_every_algorithm(head, demos):
     train("sft", HEADS[head] | {"data.path": demos, "out": "sft"})
-    for recipe in ("dagger", "hg-dagger", "vla-ppo", "vla-grpo"):
-        train(recipe, {"policy.model": "sft", "out": recipe} | (BRIEF if "vla" in recipe else {}))
+    every_group = BRIEF | {"algorithm.skip_equal_groups": False}
+    for recipe, keys in {
+        "dagger": {},
+        "hg-dagger": {},
+        "vla-ppo": BRIEF,
+        "vla-grpo": every_group,
+    }.items():
+        train(recipe, {"policy.model": "sft", "out": recipe} | keys)
         assert not torch.equal(*(model(run)["network.trunk.0.weight"] for run in ("sft", recipe)))
     for line in metrics("vla-ppo") + metrics("vla-grpo"):  # each has one step to a batch
         assert line["approx_kl"] < 1e-6 and line["clip_fraction"] == 0
@@ -39,6 +45,7 @@ def test_every_head_goes_through_every_algorithm(head, demos):
 def test_rl_learns_to_follow_the_instruction(recipe, head):
     keys = {"env.num_envs": 32, "algorithm.lr": 0.005, "algorithm.minibatch_size": 64}
     keys |= {"train.iterations": 15, "eval.episodes": 40, "policy.noise_range": [0.2, 0.5]}
+    keys |= {"policy.noise_level": 1.0}
     keys |= {"algorithm.prompts": 16} if recipe == "vla-grpo" else {}
     summary = train(recipe, HEADS[head] | keys).summary
     assert summary["eval_before"]["success"] <= 0.5 and summary["eval"]["success"] >= 0.9
@@ -145,6 +152,7 @@ def test_what_cannot_work_is_refused(recipe, keys, words):
 
 def test_evaluation_is_by_task_on_the_same_episodes_for_every_run(tuned, capsys):
     first = train("vla-ppo", {"policy.model": tuned, "eval.episodes": 20, "seed": 5}).summary
+    capsys.readouterr()
     assert cli("eval", tuned, "--json", "--trust", "--video", "grid.gif", "data.path=null") == 0
     scores = json.loads(capsys.readouterr().out)
     assert scores == first["eval_before"]
@@ -167,14 +175,14 @@ def test_two_policies_are_compared_on_the_same_episodes(tuned, capsys):
     gain = found["second"]["success"] - found["first"]["success"]
     assert found["difference"]["success"] == pytest.approx(gain)
     assert 0 < found["difference"]["success_ci"][0] <= gain
-    assert cli("eval", tuned, tuned, "--trust") == 0 and "+0" in capsys.readouterr().out
+    assert cli("eval", tuned, tuned, "--trust") == 0
+    assert "less the first: reward 0 [0, 0]" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dagger", "vla-ppo", "vla-grpo"])
 def test_check_finds_no_problem(recipe, demos):
-    found = etude.check(
-        recipe, settings(recipe, {"data.path": demos, "algorithm.minibatch_size": 32})
-    )
+    keys = {"data.path": demos, "algorithm.minibatch_size": 32, "env.num_envs": 32}
+    found = etude.check(recipe, settings(recipe, keys))
     assert {"seeding", "gradients"} <= {finding.name for finding in found}
     assert [finding for finding in found if finding.status == "problem"] == []
 

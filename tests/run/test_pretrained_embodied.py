@@ -18,7 +18,8 @@ ONE_STEP = {"train.iterations": 2, "algorithm.minibatch_size": None, "algorithm.
 
 def reinforce(keys):
     for start, recipe in (("sft", "vla-ppo"), ("vla-ppo", "vla-grpo")):
-        train(recipe, ONE_STEP | keys | {"policy.model": start, "out": recipe})
+        every_group = {"algorithm.skip_equal_groups": False} if recipe == "vla-grpo" else {}
+        train(recipe, ONE_STEP | every_group | keys | {"policy.model": start, "out": recipe})
         assert all(line["approx_kl"] < 1e-6 for line in metrics(recipe))
         assert any(line["grad_norm"] for line in metrics(recipe))
 

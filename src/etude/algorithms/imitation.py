@@ -43,7 +43,7 @@ class SFT(Algorithm):
 class DAgger(SFT):
     """The environment's expert labels every state that is visited (arXiv:1011.0686)."""
 
-    class Config(LabellingConfig):  # type: ignore[misc]
+    class Config(LabellingConfig):
         name: str = "dagger"
         expert_share: float = Field(0.5, ge=0, le=1)
         """The chance that the expert acts for a chunk, in the first iteration."""
@@ -54,5 +54,5 @@ class DAgger(SFT):
 class HGDAgger(SFT):
     """A teleoperator takes over at will, and only those steps are labels (arXiv:1810.02890)."""
 
-    class Config(LabellingConfig):  # type: ignore[misc]
+    class Config(LabellingConfig):
         name: str = "hg-dagger"

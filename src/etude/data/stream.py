@@ -48,7 +48,8 @@ class Stream:
         if self._held is None or not np.array_equal(self._held[0], pieces):
             self._held, parts = None, []
             for piece in np.sort(pieces).tolist():
-                part = self.recordings.read(*self._pieces[piece].tolist(), self.horizon)
+                episode, start, stop = self._pieces[piece].tolist()
+                part = self.recordings.read(episode, start, stop, self.horizon)
                 part["frame"] = torch.arange(self._sizes[piece]) + self._first_frames[piece]
                 parts.append(part)
             self._held = pieces, concat(parts)

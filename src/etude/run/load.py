@@ -59,13 +59,13 @@ def _reopen(
                 f"{model} names {key}={name}, and using that runs code. If you trust it, "
                 f"add --trust (trust=True in Python), or pass it yourself as {kind}=."
             )
-    if any(key.startswith("data.") for key in asked) or (
-        "env.id" in asked and "kind" in draft.values
-    ):
-        draft.update({"eval.episodes": "auto"})  # the stored count was of other prompts
+    embodied = "kind" in draft.values
+    on_data = any(key.startswith("data.") for key in asked) and not draft.values.get("env.id")
+    if on_data or (embodied and "env.id" in asked):
+        draft.update({"eval.episodes": "auto"})  # the stored count was of other episodes
     if asked.get("data.path") and not _same_file(asked["data.path"], draft.values.get("data.path")):
         draft.update({"data.held_out": "all"})  # none of it was trained on
-        if "kind" in draft.values:
+        if embodied:
             draft.update({"data.episodes": []})
     draft.update(overrides)
     return Job(draft, given, learns=False), stored

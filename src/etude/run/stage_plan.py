@@ -110,8 +110,10 @@ def plan(draft: Draft) -> list[Stage]:
         if not heads.keys() & {"job", "extends"}:
             hint = suggest(name, [stage.name for stage in stages])
             raise InputError(f"The stage '{name}' has neither a `job` nor `extends`. {hint}")
-        parent, source = heads.get("extends", (JOBS[job], None))
-        base = read_recipe(str(parent), beside=source and source.folder) if parent else Draft(name)
+        parent, beside = JOBS[job], None
+        if "extends" in heads:
+            parent, beside = heads["extends"][0], heads["extends"][1].folder
+        base = read_recipe(str(parent), beside=beside) if parent else Draft(name)
         if has_stages(base):
             raise InputError(
                 f"stages.{name} extends {parent}, which has stages. List them instead."

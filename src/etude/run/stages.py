@@ -54,7 +54,8 @@ class Stages:
 
     def __init__(self, draft: Draft, given: dict[str, Any], started: float) -> None:
         self.stages, self.given, self.started = plan(draft), given, started
-        shaping, self._settings = [], []
+        shaping: list[Any] = []
+        self._settings: list[dict[str, Any]] = []
         for stage in self.stages:
             with _in(stage):
                 job = self._checked(stage)
@@ -161,7 +162,7 @@ class Stages:
         return listed
 
     def _finish(self, summaries: dict[str, Any]) -> dict[str, Any]:
-        folder, summary = self.folder, {"format": run_folder.RUN_FORMAT}
+        folder, summary = self.folder, dict[str, Any](format=run_folder.RUN_FORMAT)
         trained = [
             stage.name
             for stage, settings in zip(self.stages, self._settings, strict=True)

@@ -53,7 +53,7 @@ def _describe(env: gym.Env, name: str) -> Embodiment:
         raise InputError(
             f"{name} has the action space {action}. An embodied policy needs a flat Box."
         )
-    stated = {key: env.metadata.get(key) for key in _DESCRIBED}
+    stated: dict[str, Any] = {key: env.metadata.get(key) for key in _DESCRIBED}
     if stated["action_mode"] not in (None, "absolute", "relative"):
         raise InputError(f"{name}: metadata['action_mode'] must be 'absolute' or 'relative'.")
     size, states = action.shape[0], state.shape[0] if state else 0
@@ -62,15 +62,16 @@ def _describe(env: gym.Env, name: str) -> Embodiment:
             if isinstance(stated[key], str) or len(stated[key]) != length:
                 raise InputError(f"{name}: metadata['{key}'] must list {length} texts.")
             stated[key] = list(map(str, stated[key]))
+    boxes: dict[str, Any] = dict(cameras)
     bounded = np.abs([action.low, action.high]).max() < 1e6  # huge ones say "unbounded"
     return Embodiment(
-        cameras={camera: list(cameras[camera].shape[:2]) for camera in sorted(cameras)},
+        cameras={camera: list(boxes[camera].shape[:2]) for camera in sorted(boxes)},
         state_size=states,
         action_size=size,
         fps=env.metadata.get("render_fps"),
         action_low=action.low.tolist() if bounded else None,
         action_high=action.high.tolist() if bounded else None,
-        **stated,  # type: ignore[arg-type]
+        **stated,
     )
 
 

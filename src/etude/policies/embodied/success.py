@@ -5,7 +5,13 @@ from typing import NoReturn
 from torch import Tensor, nn
 
 from etude.core.errors import InputError
+from etude.core.rng import Rng
 from etude.policies.embodied.network import Head, Percept
+
+_CANNOT_ACT = (
+    "This model is a success classifier, and can't act. Use it as reward.name=classifier "
+    "reward.model=RUN, and give a policy here."
+)
 
 
 class Success(Head):
@@ -17,10 +23,11 @@ class Success(Head):
         """Return the logit [B]."""
         return self.out(percept.summary)[:, 0].float()
 
-    def sample(self, *_: object) -> NoReturn:
-        raise InputError(
-            "This model is a success classifier, and can't act. Use it as reward.name=classifier "
-            "reward.model=RUN, and give a policy here."
-        )
+    def sample(self, percept: Percept, rng: Rng | None) -> NoReturn:
+        raise InputError(_CANNOT_ACT)
 
-    score = imitate = sample
+    def score(self, percept: Percept, drawn: Tensor) -> NoReturn:
+        raise InputError(_CANNOT_ACT)
+
+    def imitate(self, percept: Percept, target: Tensor, rng: Rng) -> NoReturn:
+        raise InputError(_CANNOT_ACT)

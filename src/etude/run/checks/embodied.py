@@ -46,10 +46,12 @@ def examine(task: Any, backend: SingleBackend, loaded: int) -> Iterator[Finding]
     config, total = task.recipe.algorithm, task.units()
     if task.factory:
         yield _check_seeding(task)
-    units = range(total if task.has_epochs else min(total, _UNITS))
-    source = task.layered(task.build_source(config, units), backend.ranks)
-    with contextlib.closing(source):
-        batch = source.collect(0)
+    for count in sorted({total if task.has_epochs else min(total, _UNITS), total}):
+        source = task.layered(task.build_source(config, range(count)), backend.ranks)
+        with contextlib.closing(source):
+            batch = source.collect(0)
+        if "logprob" not in batch or len(batch["reward"].unique()) > 1:
+            break  # or else a rare success may take a whole batch to show
     if "logprob" in batch:
         yield _check_rewards(batch)
         yield learning.check_ratio(backend, batch)
@@ -66,7 +68,7 @@ def examine(task: Any, backend: SingleBackend, loaded: int) -> Iterator[Finding]
             backend,
             batch,
             loaded=loaded,
-            batches=1 if task.labels else total / len(units),
+            batches=1 if task.labels else total / count,
             activations=activations * max(1, rows / num_rows(minibatch)),
             generation=0,
         )

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from etude.core import seeds, timeline
+from etude.core import interfaces, seeds, timeline
 from etude.core.config import Config
 from etude.core.devices import Runtime
 from etude.core.errors import InputError, suggest
-from etude.core.interfaces import AlgorithmConfig, Policy, Source
+from etude.core.interfaces import AlgorithmConfig, Policy
 from etude.core.ranks import Ranks
 from etude.core.recipe import Draft
 from etude.core.rng import seed_globals
@@ -130,7 +130,7 @@ class Task(ABC):
     def build_source(self, algorithm: Any, units: range | None = None) -> Divisible:
         """Return the source of whole batches, or of some units of each."""
 
-    def layered(self, source: Source, ranks: Ranks) -> Source:
+    def layered(self, source: interfaces.Source, ranks: Ranks) -> interfaces.Source:
         """Return what a rank learns from, given its share of what is collected."""
         return source
 

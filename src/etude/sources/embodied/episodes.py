@@ -76,12 +76,13 @@ class EpisodeSource(UnitSource):
 
     def _play(self) -> Batch:
         episodes, batch = self.player.play(self.plan.supply(self.clock), self.driver)
-        for name, values in {
+        records: dict[str, list[float]] = {
             "reward": [e.reward for e in episodes],
             "episode_length": [e.length for e in episodes],
             "success": [float(e.success > 0) for e in episodes],
             "reports_success": [not np.isnan(e.success) for e in episodes],
-        }.items():
+        }
+        for name, values in records.items():
             self._records.setdefault(name, []).extend(values)
         turns = torch.tensor([len(episode.rows) for episode in episodes])
 
@@ -128,5 +129,7 @@ class LabelSource(EpisodeSource):
         labelled = batch["intervention"] | self.driver.relabels
         if self.driver.teleoperator:
             self._records.setdefault("intervened", []).extend(labelled.tolist())
-        frames = (x.numpy() for x in (batch["action"], labelled, batch["last"]))
-        return self._finished(batch | windows(*frames, self.horizon), version)
+        labels = windows(
+            batch["action"].numpy(), labelled.numpy(), batch["last"].numpy(), self.horizon
+        )
+        return self._finished(batch | labels, version)

@@ -153,8 +153,8 @@ def _assembled(turns: list[Batch], places: torch.Tensor) -> Batch:
         whole.append(parts[0].new_zeros(len(places), *map(int, shape)))
     batch, stop = fill(turns[0], whole), len(places)
     while turns:
-        parts = leaves(turns.pop())
-        rows, stop = places[stop - len(parts[0]) : stop], stop - len(parts[0])
-        for into, part in zip(whole, parts, strict=True):
+        turn = leaves(turns.pop())
+        rows, stop = places[stop - len(turn[0]) : stop], stop - len(turn[0])
+        for into, part in zip(whole, turn, strict=True):
             (into[:, : part.shape[1]] if part.ndim == 2 else into)[rows] = part
     return batch

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from etude.core import seeds
-from etude.core.console import say
+from etude.core.console import say, warn
 from etude.core.embodiment import Observation, join_rows
 from etude.core.errors import InputError
 from etude.core.scores import Scores
@@ -51,6 +51,8 @@ def evaluate(task: "EmbodiedTask", split: Split, count: int) -> Scores:
         for episode in held if _acts(task) else held[:count]:
             for name, values in _measured(task, episode).items():
                 scores.measures.setdefault(name, []).extend(values)
+    if split == "test" and scores.measures.get("recall") == []:
+        warn("No held-out frame shows a success, so there is no recall. Raise data.held_out.")
     return scores
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.core import store
+from etude.core import interfaces, store
 from etude.core.console import warn
 from etude.core.embodiment import Embodiment, Normalization, require_match
 from etude.core.errors import InputError
@@ -159,8 +159,8 @@ class EmbodiedTask(Task):
             for other in sides[index + 1 :]:
                 require_match((name, embodiment), other[:2], section)
         embodiment = sides[-1][1]
-        for _, other, _ in sides:
-            embodiment = embodiment.completed_by(other)
+        for _, side, _ in sides:
+            embodiment = embodiment.completed_by(side)
         recordings = self.recordings if self.learns else None
         if normalization is None and not (recordings and self.has_epochs):
             normalization = self.network.published(config, embodiment)
@@ -236,7 +236,7 @@ class EmbodiedTask(Task):
     def build_source(self, algorithm: Any, units: range | None = None) -> UnitSource:
         return sources.build(self, algorithm, units or range(self.units()))
 
-    def layered(self, source: Source, ranks: Ranks) -> Source:
+    def layered(self, source: interfaces.Source, ranks: Ranks) -> interfaces.Source:
         if not self.labels:
             return source
         recipe = self.recipe
