@@ -63,6 +63,18 @@ def test_own_reward(tiny_model):
     assert {"reward/right", "reward/brief"} <= metrics("runs/capitals")[0].keys()
 
 
+@pytest.mark.extras
+def test_robot_policies():
+    output = run_page("docs/embodied.md")
+    assert "The second less the first" in output and "put the red block on the cyan" in output
+    assert metrics("runs/staged")[0]["labels"] > 0
+
+
+def test_data_sets():
+    run_page("docs/data-sets.md")
+    assert list(etude.load("runs/gentle").embodiment.cameras) == ["overhead"]
+
+
 def test_own_algorithm_is_short_has_a_setting_and_learns_compiled():
     output = run_page("docs/own-algorithm.md")
     assert len(Path("awr.py").read_text().splitlines()) <= 40

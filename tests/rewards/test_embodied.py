@@ -89,7 +89,7 @@ def silent():
 def test_a_trained_classifier_is_reward_enough_to_learn_from():
     quick = {"env.num_envs": 32, "algorithm.lr": 0.005, "algorithm.minibatch_size": 64}
     quick |= {"policy.noise_level": 1.0}
-    train("vla-ppo", quick | {"train.iterations": 4, "out": "clumsy"})
+    train("vla-ppo", quick | {"train.iterations": 8, "out": "clumsy"})
     collect({"policy.model": "clumsy", "collect.closing_frame": True, "collect.episodes": 80})
     keys = {"data.path": "data", "train.epochs": 60, "algorithm.lr": 0.01, "out": "classifier"}
     keys |= {"data.held_out": 0.3, "eval.episodes": "auto", "algorithm.examples": 2048}
