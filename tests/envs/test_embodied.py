@@ -1,5 +1,7 @@
 import contextlib
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ import etude
 from etude.core.embodiment import unpack_texts
 from etude.core.errors import InputError
 from etude.envs.embodied.factory import SceneConfig, SceneFactory
+from etude.envs.embodied.metaworld import MetaWorld
 from etude.envs.embodied.metaworld_tasks import INSTRUCTIONS
 from etude.envs.embodied.tabletop import Tabletop
 
@@ -119,6 +122,33 @@ def test_metaworlds_experts_succeed_and_every_task_has_an_instruction():
         scenes, rows = served.scenes, np.arange(3)
         assert len(unpack_texts(scenes.start(rows, rows, rows)["obs"]["instruction"])[0]) == 3
         assert successes(scenes, rows, lambda r: scenes.embodiment.clip(scenes.advise(r))).all()
+
+
+QUICK = ("window-open-v3", "reach-v3")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "task", [t if t in QUICK else pytest.param(t, marks=pytest.mark.extras) for t in INSTRUCTIONS]
+)
+def test_a_metaworld_episode_is_the_benchmarks_own_whatever_came_before(task):
+    from metaworld.env_dict import ALL_V3_ENVIRONMENTS
+    from metaworld.types import Task
+
+    scenes, row = MetaWorld([task], 1, reward="dense"), np.zeros(1, int)
+    actions = np.random.default_rng(0).uniform(-1, 1, (1, 8, 4)).astype(np.float32)
+    for seed in (5, 6):
+        first = scenes.start(row, row + seed, row)["obs"]["state"][0]
+        report = scenes.run(row, actions)
+
+    ours, base = scenes._busy[0][1], ALL_V3_ENVIRONMENTS[task]
+    env = type("Plain", (base,), {"reset_mocap_welds": type(ours).reset_mocap_welds})()
+    start = {"env_cls": base, "rand_vec": ours._last_rand_vec, "partially_observable": False}
+    env.set_task(Task(task, pickle.dumps(start)))
+    np.testing.assert_allclose(first, env.reset()[0], atol=1e-6)
+    states, rewards, *_ = zip(*map(env.step, actions[0]), strict=True)
+    np.testing.assert_allclose(report["obs"]["state"][0], states[-1], atol=1e-6)
+    np.testing.assert_allclose(report["rewards"][0], rewards, atol=1e-5)
 
 
 def test_metaworld_draws_each_slot_its_own_picture():

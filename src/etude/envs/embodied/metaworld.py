@@ -23,19 +23,37 @@ def _simulator(task: str) -> Any:
     base = require("metaworld.env_dict", "metaworld").ALL_V3_ENVIRONMENTS[task]
     weld = require("mujoco", "metaworld").mjtEq.mjEQ_WELD
 
-    def reset_mocap_welds(self: Any) -> None:
-        """MetaWorld's own writes a whole row, and later versions of MuJoCo have longer ones."""
-        self.model.eq_data[self.model.eq_type == int(weld), :11] = [0] * 6 + [-1, 0, 0, 0, 5]
+    class Seeded(base):  # type: ignore[misc, valid-type]
+        """Draws every start from a seed, and not from the benchmark's list of 50.
 
-    return type(base.__name__, (base,), {"reset_mocap_welds": reset_mocap_welds})
+        A reset lays the scene out twice, and the second time reads where the first put things.
+        So only the first draws, and it need not wait for the hand to settle.
+        """
+
+        def begin(self, seed: int) -> np.ndarray:
+            self.seed(seed)
+            self._freeze_rand_vec, self.seeded_rand_vec = False, True
+            return self.reset()[0]
+
+        def reset_model(self) -> np.ndarray:
+            obs = super().reset_model()
+            self._freeze_rand_vec = True
+            return obs
+
+        def _reset_hand(self, steps: int = 50) -> None:
+            super()._reset_hand(steps if self._freeze_rand_vec else 1)
+
+        def reset_mocap_welds(self) -> None:
+            """MetaWorld's own writes a whole row, and later versions of MuJoCo have longer ones."""
+            self.model.eq_data[self.model.eq_type == int(weld), :11] = [0] * 6 + [-1, 0, 0, 0, 5]
+
+    return Seeded
 
 
 def _new(task: str) -> Any:
     with warnings.catch_warnings(action="ignore"):
         env = _simulator(task)()
-    # Draw every start from the seed, not from the benchmark's list of 50, and show the goal.
-    env._set_task_called, env._freeze_rand_vec, env.seeded_rand_vec = True, False, True
-    env._partially_observable = False
+    env._set_task_called, env._partially_observable = True, False
     env.__dict__.pop("sawyer_observation_space", None)
     env.max_path_length = 2**62
     env.model.camera("corner2").pos = [0.75, 0.075, 0.7]  # as in most published work
@@ -97,8 +115,7 @@ class MetaWorld(Scenes):
         for row, seed, number in zip(rows.tolist(), seeds.tolist(), tasks, strict=True):
             spare = self._spare[task := self.tasks[number]]
             env = spare.pop() if spare else _new(task)
-            env.seed(seed)
-            self._states[row], self._busy[row] = env.reset()[0], (task, env)
+            self._states[row], self._busy[row] = env.begin(seed), (task, env)
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Stepped:
         rewards, success = np.zeros(len(rows)), np.zeros(len(rows), bool)
