@@ -8,27 +8,36 @@ stages:
   - name: demos
     job: collect
     collect:
-      episodes: 54
+      episodes: 36
   - name: sft
     extends: sft
     data:
       path: ${stages.demos}
+      held_out: 0
     policy:
       head: flow
-      channels: [16, 16]
+      channels: [16]
+      keypoints: 4
+      hidden: [64]
     algorithm:
-      lr: 3e-3
+      lr: 6e-3
+      weight_decay: 1.0
+      examples: 4096
     train:
-      epochs: 200
+      epochs: 50
   - name: rl
     extends: vla-ppo
     policy:
       model: ${stages.sft}
+      noise_level: 1.0
     algorithm:
-      lr: 3e-4
+      lr: 2e-3
+      lr_schedule: linear
+      gamma: 0.97
       rollout_steps: 32
+      minibatch_size: 512
     train:
-      steps: 200_000
+      steps: 2_500_000
   - name: shuffled-instructions
     job: eval
     policy:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,19 +49,42 @@ def evaluate(task: "EmbodiedTask", split: Split, count: int) -> Scores:
     scores = _played(task, split, count) if _acts(task) else Scores([], count=count)
     if task.recordings:
         held = task.recordings.splits[split]
-        for episode in held if _acts(task) else held[:count]:
-            for name, values in _measured(task, episode).items():
+        held = held if _acts(task) else held[:count]
+        for episode, other in zip(held, _donors(task, len(held), 1), strict=True):
+            for name, values in _measured(task, episode, held[other]).items():
                 scores.measures.setdefault(name, []).extend(values)
     if split == "test" and scores.measures.get("recall") == []:
         warn("No held-out frame shows a success, so there is no recall. Raise data.held_out.")
     return scores
 
 
-def _measured(task: "EmbodiedTask", episode: int) -> dict[str, list[float]]:
-    assert task.recordings is not None
-    length, parts = task.recordings.dataset.lengths[episode], []
+def _donors(task: "EmbodiedTask", count: int, tasks: int) -> np.ndarray:
+    """Return whose instruction each episode gets. Tasks that take turns get all equally often."""
+    numbers = np.arange(count)
+    draws = seeds.keys(seeds.key(task.recipe.eval.seed, "shuffle"), numbers)
+    return np.lexsort((draws, numbers % tasks))
+
+
+def _ablated(obs: Any, what: str, instructions: Callable[[], Any]) -> Any:
+    if what == "instruction":
+        return obs | {"instruction": instructions()}
+    if what == "images":
+        return obs | {"images": tree_map(lambda image: image * 0, obs["images"])}
+    return obs
+
+
+def _measured(task: "EmbodiedTask", episode: int, donor: int) -> dict[str, list[float]]:
+    recordings = task.recordings
+    assert recordings is not None
+
+    def lent() -> Any:
+        instruction = recordings.read(donor, 0, 1, 1)["obs"]["instruction"]
+        return instruction.expand(len(frames["mask"]), -1)
+
+    length, parts = recordings.dataset.lengths[episode], []
     for start in range(0, length, _READ):
-        frames = task.recordings.read(episode, start, min(length, start + _READ), task.policy.chunk)
+        frames = recordings.read(episode, start, min(length, start + _READ), task.policy.chunk)
+        frames["obs"] = _ablated(frames["obs"], task.recipe.eval.ablate, lent)
         if task.classifies:
             said = task.acting.classify(frames["obs"]) > 0
             parts.append(
@@ -92,14 +116,11 @@ def _played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
     slots = min(count, task.recipe.env.num_envs)
     with contextlib.closing(sources.player(task, slots, seeds.key(key, split))) as player:
         if config.ablate == "instruction":
-            shuffled = _instructions(player, starts)[seeds.keys(key, np.arange(count)).argsort()]
+            shuffled = _instructions(player, starts)[_donors(task, count, tasks)]
 
         def show(turn: Turn) -> Observation:
-            if config.ablate == "instruction":
-                return turn.obs | {"instruction": shuffled[[e.start.number for e in turn.episodes]]}
-            if config.ablate == "images":
-                return turn.obs | {"images": tree_map(np.zeros_like, turn.obs["images"])}
-            return turn.obs
+            numbers = [episode.start.number for episode in turn.episodes]
+            return _ablated(turn.obs, config.ablate, lambda: shuffled[numbers])
 
         driver = Performing(task.acting, world.embodiment, config.temperature > 0, show)
         played, turns = player.play(queued(starts), driver)
