@@ -1,5 +1,4 @@
 import contextlib
-
 import pickle
 
 import numpy as np

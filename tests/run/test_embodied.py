@@ -168,6 +168,13 @@ def test_evaluation_is_by_task_on_the_same_episodes_for_every_run(tuned, capsys)
     assert 0.3 < shuffled["success"] < 0.7
 
 
+@pytest.mark.parametrize("what", ["instruction", "images"])
+def test_an_ablation_reaches_recorded_episodes_too(what, demos):
+    keys = {"data.path": demos, "data.held_out": 10, "train.epochs": 30, "out": "run"}
+    plain = etude.train("sft", keys).summary["eval"]["action_error"]
+    assert etude.evaluate("run", {"eval.ablate": what})["action_error"] != pytest.approx(plain)
+
+
 def test_two_policies_are_compared_on_the_same_episodes(tuned, capsys):
     train("vla-ppo", {"train.iterations": 1, "eval.episodes": 30, "eval.seed": 3})
     found = etude.compare("run", tuned, trust=True)

@@ -61,6 +61,14 @@ def test_dagger_labels_the_policys_own_states_with_the_experts_actions():
     assert not torch.isclose(batch["executed"][:, 0], labels).all(1).any()
 
 
+def test_a_chunk_of_labels_goes_only_as_far_as_the_expert_was_followed():
+    alone, led = (collected("dagger", {"algorithm.expert_share": share}) for share in (0, 1))
+    assert alone["mask"][:, 0].all() and not alone["mask"][:, 1:].any()
+    assert torch.equal(led["mask"][:, 1], ~led["last"])
+    goes_on = led["mask"][:, 1].nonzero()[:, 0]
+    assert torch.equal(led["action"][goes_on, 1], led["executed"][goes_on + 1, 0])
+
+
 class EveryOther:
     """A teleoperator with a move that no policy makes."""
 

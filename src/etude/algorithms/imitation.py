@@ -48,7 +48,7 @@ class DAgger(SFT):
         expert_share: float = Field(0.5, ge=0, le=1)
         """The chance that the expert acts for a chunk, in the first iteration."""
         expert_decay: float = Field(0.5, ge=0, le=1)
-        """What each iteration multiplies that chance by."""
+        """What each iteration multiplies that chance by. Only it teaches a chunk's later part."""
 
 
 class HGDAgger(SFT):

@@ -129,7 +129,7 @@ class LabelSource(EpisodeSource):
         labelled = batch["intervention"] | self.driver.relabels
         if self.driver.teleoperator:
             self._records.setdefault("intervened", []).extend(labelled.tolist())
-        labels = windows(
-            batch["action"].numpy(), labelled.numpy(), batch["last"].numpy(), self.horizon
-        )
+        # Once a label was not executed, later ones are for states that it would not have led to.
+        ends = batch["last"] | (batch["action"] != batch["executed"][:, 0]).any(1)
+        labels = windows(batch["action"].numpy(), labelled.numpy(), ends.numpy(), self.horizon)
         return self._finished(batch | labels, version)
