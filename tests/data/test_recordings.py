@@ -66,6 +66,12 @@ def test_an_epoch_has_each_training_frame_once_within_the_buffer(path, buffer_mb
     ]
 
 
+@pytest.mark.parametrize(("count", "successes"), [(3, 1), (4, 1), (6, 2), (7, 2)])
+def test_a_classifier_holds_out_successes_in_proportion(path, count, successes):
+    splits = Recordings(RecordingsConfig(path=path, held_out=count), stratified=True).splits
+    assert sum(episode < 3 for episode in splits["train"]) == 3 - successes
+
+
 def test_episodes_are_chosen_and_held_out_apart(path):
     splits = recordings(path, episodes=["0-4", 7], held_out=0.5).splits
     assert sorted(e for split in splits.values() for e in split) == [0, 1, 2, 3, 4, 7]

@@ -66,7 +66,9 @@ def windows(actions: Any, usable: Any, last: Any, horizon: int, rows: Any = None
 
 
 class Recordings:
-    def __init__(self, config: RecordingsConfig) -> None:
+    """With `stratified`, successes are held out in their proportion, however rare they are."""
+
+    def __init__(self, config: RecordingsConfig, *, stratified: bool = False) -> None:
         assert config.path is not None
         self.config, self.dataset = config, Dataset(config.path)
         found = self.dataset.embodiment
@@ -93,7 +95,7 @@ class Recordings:
         if config.keep == "interventions":
             self._require(INTERVENTION, "data.keep=interventions")
         self._table = functools.lru_cache(8)(self._read_table)
-        self.splits = self._split(self._chosen())
+        self.splits = self._split(self._chosen(), stratified)
         self.next_shows_success = config.success_key.startswith("next.")
 
     def _require(self, column: str, why: str) -> None:
@@ -126,7 +128,7 @@ class Recordings:
             return kept
         raise InputError(f"data.keep={self.config.keep} leaves no episode of {self.config.path}.")
 
-    def _split(self, episodes: list[int]) -> dict[Split, list[int]]:
+    def _split(self, episodes: list[int], stratified: bool) -> dict[Split, list[int]]:
         wanted = self.config.held_out
         if wanted == "all":
             return {"train": [], "validation": [], "test": episodes}
@@ -140,6 +142,11 @@ class Recordings:
                 "Lower it."
             )
         order = [episodes[i] for i in seeds.keys(0, np.array(episodes)).argsort()]
+        if stratified:
+            won = {e for e in order if np.any(self._table(e).get(self.config.success_key, 0) > 0)}
+            kinds = [[e for e in order if (e in won) == kind] for kind in (True, False)]
+            places = {e: (i + 0.5) / len(kind) for kind in kinds for i, e in enumerate(kind)}
+            order.sort(key=places.__getitem__)
         validation = order[:count][1::3]
         test = set(order[:count]) - set(validation)
         return {

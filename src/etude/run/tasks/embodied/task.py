@@ -116,7 +116,7 @@ class EmbodiedTask(Task):
             self.factory = self.remote or SceneFactory(recipe.env, self.given.get("env"))
         if path := recipe.data.path:
             if self.learns or not self.factory or Path(path).expanduser().exists():
-                self.recordings = Recordings(recipe.data)
+                self.recordings = Recordings(recipe.data, stratified=self.classifies)
             else:
                 warn(f"There is no {path} any more, so the action error is left out.")
         if not (self.factory or self.recordings):
