@@ -95,6 +95,13 @@ def test_groups_outside_the_band_are_dropped(rollouts):
     assert metrics["dropped_groups"] == pytest.approx(2 / 3)
 
 
+def test_a_dropped_group_keeps_its_demonstrations_and_no_advantage(rollouts):
+    whole = prepared(ChunkGRPO, GROUPS, dict(rollouts), demo_coef=1)[0]
+    batch = prepared(ChunkGRPO, GROUPS, rollouts, success_band=(0.9, 1), demo_coef=1)[0]
+    assert not batch["skip"].any() and torch.equal(batch["weight"], whole["weight"])
+    assert whole["advantage"][:3].all() and not batch["advantage"][:3].any()
+
+
 def test_asymmetric_and_dual_clipping_by_hand():
     logprob = torch.tensor([1.25, 1.5, 0.5, 2.0, 5.0]).log().requires_grad_()
     batch = {"logprob": torch.zeros(5), "weight": torch.ones(5)}

@@ -77,3 +77,28 @@ def test_other_episodes_are_not_mixed_in_unasked():
         collect({"seed": 1})
     assert collect({"seed": 1}, fresh=True).summary["episodes"] == 12
     assert len(episodes("data.old-1")) == 2
+
+
+class Nudge:
+    def reset(self):
+        pass
+
+    def __call__(self, obs, proposed, expert):
+        return expert / 2
+
+
+def test_ones_own_teleoperator_is_used_without_being_asked_for():
+    collect({"teleop.name": f"{__name__}:Nudge", "collect.episodes": 1})
+    assert episodes()[0]["intervention"].all()
+
+
+def test_a_users_recipe_is_not_overwritten():
+    Path("config.yaml").write_text("mine")
+    with pytest.raises(etude.InputError, match="would be lost"):
+        collect({"out": "."})
+    assert Path("config.yaml").read_text() == "mine"
+
+
+def test_a_task_that_never_succeeds_is_named():
+    with pytest.raises(etude.EtudeError, match="episodes of 'left' in a row"):
+        collect({"env.max_episode_steps": 1, "collect.keep": "successes"})

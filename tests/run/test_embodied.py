@@ -8,7 +8,7 @@ import imageio.v3 as imageio
 import pytest
 import torch
 from support.cluster import model
-from support.embodied import HEADS, POINT, collect, settings, train
+from support.embodied import HEADS, POINT, SMALL, collect, settings, train
 from support.runs import assert_same_run, cli, metrics, stop_after, words
 
 import etude
@@ -58,6 +58,22 @@ def test_fine_tuning_needs_no_environment_and_reports_held_out_error(demos):
     summary = etude.train("sft", keys).summary
     assert summary["eval"]["episodes"] == 2 and "success" not in summary["eval"]
     assert summary["eval"]["action_error"] < summary["eval_before"]["action_error"] / 4
+
+
+def test_an_episode_that_was_trained_on_is_never_scored():
+    collect()
+    keys = SMALL | {"data.path": "data", "train.epochs": 1}
+    etude.train("sft", keys | {"data.held_out": 3, "out": "some"})
+    etude.train("sft", keys | {"data.held_out": 0, "data.image_size": [4, 4], "out": "all"})
+    shutil.copytree("data", "copy")
+    assert etude.evaluate("some", {"data.path": "copy"})["episodes"] == 3
+    with pytest.raises(etude.InputError, match="that was not trained on"):
+        etude.compare("some", "all")
+    collect({"collect.episodes": 17, "out": "copy"})
+    found = etude.compare("some", "all", {"data.path": "copy"})
+    assert found["first"]["episodes"] == found["second"]["episodes"] == 5
+    etude.train("sft", keys | {"policy.model": "some", "data.episodes": ["0-1"], "out": "heir"})
+    assert etude.evaluate("heir", {"data.path": "copy"})["episodes"] <= 8
 
 
 def test_a_model_records_its_body_and_stands_alone():
@@ -123,6 +139,12 @@ def test_a_data_set_that_does_not_fit_is_refused_with_both_sides(tuned, kwargs, 
         assert not Path("run").exists()
 
 
+def test_a_later_run_keeps_the_normalisation_or_is_refused(tuned):
+    train("vla-ppo", {"policy.model": tuned, "policy.normalize": "mean_std"})
+    with pytest.raises(etude.InputError, match="this recipe has quantile"):
+        train("vla-ppo", {"policy.model": tuned, "policy.normalize": "quantile", "out": "other"})
+
+
 def test_a_key_renames_cameras(tuned):
     collect({"env.kwargs.camera": "wrist"})
     keys = {"policy.model": tuned, "data.path": "data", "data.cameras.wrist": "front"}
@@ -142,6 +164,8 @@ def test_a_key_renames_cameras(tuned):
         ("vla-ppo", {"policy.model": "absent"}, "absent"),
         ("vla-grpo", {"algorithm.success_band": [0.9, 0.1]}, "holds no share"),
         ("vla-grpo", {"reward.name": "classifier"}, "needs reward.model"),
+        ("vla-grpo", {"reward.model": "seer"}, "set reward.name"),
+        ("vla-ppo", {"env.id": "Pendulum-v1", "eval.ablate": "images"}, "no camera"),
     ],
 )
 def test_what_cannot_work_is_refused(recipe, keys, words):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support.cluster import model
-from support.embodied import train
+from support.embodied import Point, train
 from support.runs import cli, metrics
 from support.vla_models import save_tiny_encoder, save_tiny_pi0, save_tiny_vlm
 
@@ -31,7 +31,7 @@ def reinforce(keys):
         ("pi05", {"policy.lora": 2, "policy.flow_noise": "learned"}),
     ],
 )
-def test_pi_is_fine_tuned_reinforced_and_exported(kind, keys, demos):
+def test_pi_is_fine_tuned_reinforced_and_exported(kind, keys, demos, capsys):
     base = str(save_tiny_pi0("base", kind))
     own = {
         "policy.model": base,
@@ -53,9 +53,15 @@ def test_pi_is_fine_tuned_reinforced_and_exported(kind, keys, demos):
     weight = model("vla-grpo")["network.model.action_out_proj.weight"]
     assert torch.equal(theirs.action_out_proj.weight, weight)
     assert not torch.equal(weight, model("sft")["network.model.action_out_proj.weight"])
-    again = train(
-        "sft", own | {"policy.model": "exported", "data.path": demos, "train.iterations": 1}
-    )
+    obs = Point().reset(seed=0, options={"task": "left"})[0]
+    chunks = [etude.load(name).predict(obs) for name in ("exported", "vla-grpo")]
+    torch.testing.assert_close(*chunks, atol=1e-4, rtol=0)
+    with pytest.raises(etude.InputError, match=r"wrist.*front"):
+        train("vla-ppo", {"policy.model": "exported", "env.kwargs.camera": "wrist"})
+    if "policy.lora" in keys:
+        etude.export("vla-grpo", "adapter", "adapter")
+        assert "--format hf --to BASE" in capsys.readouterr().err
+    again = train("sft", {"policy.model": "exported", "data.path": demos, "train.iterations": 1})
     expected = etude.evaluate(
         "vla-grpo", {"data.path": demos, "data.held_out": 0.1, "eval.episodes": 4}, trust=True
     )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support.embodied import POINT, SIZES, SMALL
+from support.embodied import POINT, SIZES, SMALL, collect
 from support.runs import assert_same_run, cli, metrics
 
 import etude
@@ -45,8 +45,45 @@ def test_a_later_stage_is_extended_and_an_earlier_one_is_not_changed():
     etude.train(write())
     etude.train(write(), {"stages.rl.train.iterations": 6})
     assert len(metrics()) == 6
+    kept = {name: Path("run", name).read_text() for name in ("config.yaml", "summary.json")}
     with pytest.raises(etude.InputError, match=r"(?s)stage 'sft'.*algorithm\.lr"):
         etude.train(write(), {"stages.sft.algorithm.lr": 0.1})
+    assert {name: Path("run", name).read_text() for name in kept} == kept
+
+
+def test_a_moved_run_goes_on():
+    etude.train(write())
+    Path("run").rename("moved")
+    etude.train(write(), {"stages.rl.train.iterations": 5, "out": "moved"})
+    assert len(metrics("moved")) == 5
+
+
+def test_a_stage_that_is_done_again_makes_the_later_ones_look_at_their_start():
+    etude.train(write())
+    changed = {"stages.sft.algorithm.lr": 0.1}
+    Path("run/stages/sft").rename("old-sft")
+    with pytest.raises(etude.InputError, match=r"(?s)stage 'rl'.*starting model.*stages/rl else"):
+        etude.train(write(), changed)
+    Path("run/stages/rl").rename("old-rl")
+    etude.train(write(), changed)
+    etude.train(write(), changed | {"out": "unbroken"})
+    assert_same_run("run", "unbroken")
+
+
+def test_a_finished_stage_notices_that_its_data_has_changed():
+    collect()
+    stages = write([STAGES[1] | {"data.path": "data"}])
+    etude.train(stages)
+    collect({"collect.episodes": 14})
+    with pytest.raises(etude.InputError, match="the data has changed"):
+        etude.train(stages)
+
+
+@pytest.mark.parametrize("key", ["train.resume_from", "train.epochs", "algorithm.gamma"])
+def test_a_shared_key_that_suits_one_stage_says_how_to_name_it(key):
+    with pytest.raises(etude.InputError, match=f"stages.NAME.{key}"):
+        etude.train(write(), {key: "1"})
+    assert not Path("run").exists()
 
 
 def test_its_stored_recipe_repeats_it():
@@ -63,6 +100,7 @@ def test_its_stored_recipe_repeats_it():
         ({"name": "sft"}, "can't name a stage"),
         ({"name": "../rl"}, "can't name a stage"),
         ({"job": "trian"}, "'train'"),
+        ({"reward.name": "clasifier"}, "'classifier'"),
     ],
 )
 def test_a_mistake_in_a_late_stage_is_found_before_the_first_begins(change, words):

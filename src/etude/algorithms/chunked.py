@@ -152,7 +152,7 @@ class ChunkGRPO(GRPO):
         average: Literal["sequence", "token"] = "sequence"
         """Whether each episode weighs the same (sequence), or each chunk (token)."""
         success_band: tuple[float, float] = (0.0, 1.0)
-        """Groups whose share of successes lies outside it, ends included, are dropped."""
+        """Groups whose share of successes lies outside it are dropped. Its ends are inside."""
 
         @model_validator(mode="after")
         def _is_a_band(self) -> Self:
@@ -176,6 +176,8 @@ class ChunkGRPO(GRPO):
         ctx.log("dropped_groups", ctx.sum((~kept).float()) / count)
 
         batch["advantage"] = self.advantage(episodes, config)[episode]
+        if config.demo_coef:  # a dropped group's rows still carry their demonstrations
+            batch["advantage"], kept = batch["advantage"] * kept[episode], torch.ones_like(kept)
         batch["weight"] = batch["weight"] * kept[episode]
         batch = leveled(batch, config, ctx)
         if config.average == "sequence":

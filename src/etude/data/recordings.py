@@ -1,7 +1,9 @@
 """The `data` section of an embodied recipe: which recorded episodes to use, and as what."""
 
 import functools
+import hashlib
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -154,6 +156,23 @@ class Recordings:
             "validation": sorted(validation),
             "test": sorted(test),
         }
+
+    def signature(self, episode: int) -> str:
+        """Tell an episode by its states and actions, wherever it lies and whatever its number."""
+        table = self._table(episode)
+        values = np.hstack([table[STATE], table["action"]]).astype("<f4")
+        return hashlib.sha256(values.tobytes()).hexdigest()[:12]
+
+    def never_score(self, signatures: Collection[str]) -> None:
+        """Take the episodes that a model has been trained on out of those that are held out."""
+        held = [*self.splits["validation"], *self.splits["test"]] if signatures else []
+        if known := {episode for episode in held if self.signature(episode) in signatures}:
+            warn(
+                f"{len(known)} of the {len(held)} held-out episodes of {self.config.path} were "
+                "trained on, and are not scored."
+            )
+            for split in ("validation", "test"):
+                self.splits[split] = [e for e in self.splits[split] if e not in known]
 
     def frames(self, split: Split) -> int:
         return sum(self.dataset.lengths[episode] for episode in self.splits[split])

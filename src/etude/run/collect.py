@@ -39,6 +39,8 @@ def collection_job(draft: Draft, given: dict[str, Any]) -> Job:
     job = Job(draft, given, learns=False)
     recipe = job.recipe
     by = recipe.collect.by
+    if by == "auto" and recipe.teleop.name != "scripted":
+        by = "teleop"
     by = ("policy" if recipe.policy.model else "expert") if by == "auto" else by
     if not recipe.env.id:
         raise InputError("There is nothing to record in. Set env.id, such as env.id=tabletop.")
@@ -110,6 +112,10 @@ def _driver(job: Job) -> Stepping:
 def _writer(job: Job, folder: Path, identity: dict[str, Any]) -> Writer:
     if (folder / "run.json").exists():
         raise InputError(f"out={folder} is a run. Choose another folder for the data set.")
+    if (folder / "config.yaml").exists() and not (folder / "meta").exists():
+        raise InputError(
+            f"out={folder} is no data set, and its config.yaml would be lost. Choose another."
+        )
     embodiment, video = job.task.factory.world.embodiment, job.recipe.collect.video  # type: ignore[attr-defined]
     if video == "auto":
         video = any(min(size) >= _LARGE_IMAGE for size in embodiment.cameras.values())
@@ -124,7 +130,7 @@ def _writer(job: Job, folder: Path, identity: dict[str, Any]) -> Writer:
             for key in changes
         )
         if not job.recipe.train.allow_changes:
-            raise InputError(
+            raise resume.ChangedError(
                 f"The episodes in {folder} were recorded differently:{listed}\nUndo that, set them "
                 "aside with --fresh, or add to them with train.allow_changes=true."
             )
@@ -136,12 +142,12 @@ def _writer(job: Job, folder: Path, identity: dict[str, Any]) -> Writer:
 def _record(job: Job, player: Any, driver: Stepping, writer: Writer, started: float) -> bool:
     """Play one episode after another, and write each as it ends. Return false if time ran out."""
     recipe, config, notes = job.recipe, job.recipe.collect, dict(writer.notes)
-    tasks, said = len(job.task.factory.world.tasks), time.monotonic()  # type: ignore[attr-defined]
+    tasks, said = job.task.factory.world.tasks, time.monotonic()  # type: ignore[attr-defined]
     deadline = Deadline(recipe.train.max_time and seconds(recipe.train.max_time), started)
     while writer.episodes < config.episodes:
         seed = seeds.episode_seed(player.key, "train", 0, notes["attempts"])
         (episode,), turns = player.play(
-            queued([Start(notes["attempts"], seed, writer.episodes % tasks)]), driver
+            queued([Start(notes["attempts"], seed, task := writer.episodes % len(tasks))]), driver
         )
         notes["attempts"] += 1
         if episode.success > 0 or config.keep == "all":
@@ -150,8 +156,9 @@ def _record(job: Job, player: Any, driver: Stepping, writer: Writer, started: fl
             writer.add(**_frames(turns, closing), notes=dict(notes))
         elif notes["attempts"] - writer.notes["attempts"] >= _HOPELESS:
             raise EtudeError(
-                f"{_HOPELESS} episodes in a row have failed. Check that the environment reports "
-                "info['success'], or set collect.keep=all."
+                f"{_HOPELESS} episodes of '{tasks[task]}' in a row have failed, and tasks take "
+                "turns. Leave it out, check that the environment reports info['success'], or set "
+                "collect.keep=all."
             )
         if recipe.log.progress and time.monotonic() - said > 10:
             said = time.monotonic()

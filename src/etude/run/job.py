@@ -116,6 +116,16 @@ class Job:
         settings: dict[str, Any] = self.recipe.model_dump(mode="json")
         return settings
 
+    def require_budget(self) -> None:
+        train = self.recipe.train
+        if train.epochs and not self.task.has_epochs:
+            raise InputError(
+                "train.epochs counts passes over recorded episodes, which this recipe does not "
+                "make. Set train.steps or train.iterations."
+            )
+        if not (train.steps or train.iterations or train.epochs):
+            raise InputError("The run has no budget. Set train.steps or train.iterations.")
+
     def require_backend_for(self, ranks: int) -> None:
         if self.recipe.backend.name == "single" and ranks > 1:
             raise InputError(

@@ -14,9 +14,11 @@ from etude.core.rng import borrowed_globals
 from etude.core.scores import Scores, difference
 from etude.run.job import NAMED_BY, Job
 from etude.run.stored import Stored, open_stored
+from etude.run.tasks.embodied.lineage import published_keys
 
 _POSING = ("seed", "env", "data", "reward", "eval")
 _PROMPTING = ("system_prompt", "template", "chat")
+_VIEWING = ("data.cameras", "data.image_size", "env.cameras")
 _FORMATS = ("hf", "adapter")
 
 
@@ -34,7 +36,10 @@ def _reopen(
             hub = "" if is_path else " To score a model from the hub, give data.path or data.task."
             raise InputError(f"There is no run or model at {path}. {hint}{hub}")
         acts = asked.get("env.id") or asked.get("policy.name") in ("pi0", "pi05")
+        acts = acts or published_keys(model)
         draft = read_recipe("vla-ppo" if acts else "grpo", {"policy.model": escape(str(model))})
+        if acts:
+            draft.update({"data.held_out": "all", "policy.value_head": False})
         draft.update(overrides)
         return Job(draft, given, learns=False), None
 
@@ -108,6 +113,7 @@ def _scored(
     given: dict[str, Any],
     trust: bool,
     video: str | Path | None = None,
+    rival: str | Path | None = None,
 ) -> tuple[Job, Scores]:
     if video and not (Path(video).suffix == ".gif" and Path(video).parent.is_dir()):
         raise InputError(f"Can't write a video to {video}. Give a .gif in a folder that exists.")
@@ -116,6 +122,7 @@ def _scored(
         if "eval.episodes" in _keys(overrides):
             raise InputError("eval.episodes=0 leaves nothing to evaluate. Set it to 1 or more.")
         job.settle({"eval.episodes": "auto"})
+    job.task.rival = rival
     with job.running(stored):
         scores = job.task.evaluate("test")
         if video and scores.first_actions:
@@ -158,13 +165,17 @@ def compare(
     mine, theirs = (_reopen(model, overrides or {}, given, trust)[0] for model in (first, second))
     if type(mine.task) is not type(theirs.task):
         raise InputError(f"{first} and {second} are different kinds of model. Evaluate them apart.")
-    job, one = _scored(first, overrides or {}, given, trust)
+    job, one = _scored(first, overrides or {}, given, trust, rival=second)
     posed = {key: value for key, value in job.settings().items() if key in _POSING}
     for key in _PROMPTING:  # how a model is spoken to is its own
         posed.get("data", {}).pop(key, None)
+    asked = _keys(overrides or {})
+    for key in (key for key in _VIEWING if not any(name.startswith(key) for name in asked)):
+        section, _, name = key.partition(".")  # and so is how it names and scales its cameras
+        posed.get(section, {}).pop(name, None)
     if "env" in posed:  # or else arguments that only the second has would stay
         posed = {"env.kwargs": {}} | posed
-    other = _scored(second, escape(posed), given, trust)[1]
+    other = _scored(second, escape(posed), given, trust, rival=first)[1]
     return {"first": one.summary(), "second": other.summary(), "difference": difference(one, other)}
 
 

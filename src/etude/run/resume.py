@@ -15,6 +15,13 @@ from etude.run.loop import Budget, Position
 from etude.run.stored import Checkpoints, find_checkpoint
 
 State = dict[str, Any]
+_BY_CONTENT = {"policy.model": "the starting model", "reward.model": "the classifier"}
+
+
+class ChangedError(InputError):
+    """A folder holds what was made in another way. The lines after `CHOICES` say what to do."""
+
+    CHOICES = "\nUndo that, "
 
 
 def learning_settings(recipe_class: type[Config], settings: dict[str, Any]) -> dict[str, Any]:
@@ -38,9 +45,13 @@ def default_folder(name: str, identity: State, resume_from: str | None) -> Path:
 def _changes(old: State, new: State, position: Position) -> Iterator[str]:
     for key, value in new["settings"].items():
         # A key that the checkpoint doesn't know arrived with a later release, at its default.
-        # The data is compared by what it holds, wherever it now lies.
+        # Data, and models with a fingerprint, are compared by what they hold, wherever they lie.
         before = old["settings"].get(key, new["added"].get(key, value))
-        if key != "data.path" and before != value:
+        movable = (
+            key == "data.path"
+            or _BY_CONTENT.get(key) in old["fingerprints"].keys() & new["fingerprints"]
+        )
+        if not movable and before != value:
             yield f"{key} was {json.dumps(before)} and is now {json.dumps(value)}"
     for label, digest in new["fingerprints"].items():
         if old["fingerprints"].get(label, digest) != digest:
@@ -63,7 +74,7 @@ def find_start(folder: Path, identity: State, train: Any, fresh: bool) -> tuple[
         if changes := list(_changes(state["identity"], identity, Position(**state["position"]))):
             listed = "".join(f"\n  - {change}" for change in changes)
             if not train.allow_changes:
-                raise InputError(
+                raise ChangedError(
                     f"The run in {folder} was trained differently:{listed}\nUndo that, or choose:\n"
                     "  --fresh                   start again; the old run is set aside\n"
                     f"  train.resume_from={folder} out=NEW   branch from it\n"

@@ -56,13 +56,7 @@ class Session:
     ) -> None:
         self.job, self.callbacks, self.signals, self.fresh = job, callbacks, signals, fresh
         train = job.recipe.train
-        if train.epochs and not job.task.has_epochs:
-            raise InputError(
-                "train.epochs counts passes over recorded episodes, which this recipe does not "
-                "make. Set train.steps or train.iterations."
-            )
-        if not (train.steps or train.iterations or train.epochs):
-            raise InputError("The run has no budget. Set train.steps or train.iterations.")
+        job.require_budget()
         trackers.require_trackers(job.recipe.log.to)
         self.deadline = Deadline(train.max_time and seconds(train.max_time), started)
         self._id = trackers.new_run_id()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ class Stage:
     job: str
     base: Draft
     layers: list[tuple[dict[str, Any], str]]
+    shared: set[str] = field(default_factory=set)
+    """The keys that it has from outside `stages`."""
 
     def draft(self, run: Path) -> Draft:
         """Return its recipe, with `${stages.NAME}` standing for that stage's folder in `run`."""
@@ -100,6 +102,11 @@ def plan(draft: Draft) -> list[Stage]:
         shared = {k: v for k, v in layer.settings.items() if str(k).split(".")[0] != "stages"}
         own = _by_stage(layer.settings, f"{layer.origin}: " if layer.origin else "")
         layers.append((_flat(shared), own, layer))
+        if layers[-1][0].get("train.resume_from") not in (None, "null"):
+            raise InputError(
+                "train.resume_from would start every stage from one checkpoint. Name the stage, "
+                "as in stages.NAME.train.resume_from."
+            )
     stages: list[Stage] = []
     names = list(dict.fromkeys(name for _, own, _ in layers for name in own))
     for name in names:
@@ -123,6 +130,7 @@ def plan(draft: Draft) -> list[Stage]:
             linked, wanted = stage.references(), _SHARED.get(job, ("",))
             common = {k: v for k, v in shared.items() if k.startswith(wanted) and k not in linked}
             mine = {k: v for k, v in own.get(name, {}).items() if k not in ("job", "extends")}
+            stage.shared = (stage.shared | common.keys()) - _flat(mine).keys()
             stage.layers += [(common, layer.origin), (_flat(mine), layer.origin)]
         for key, value in stage.references().items():
             for other in set(_REFERENCE.findall(str(value))) - {s.name for s in stages}:

@@ -23,6 +23,7 @@ from etude.run.stage_plan import Stage, plan
 
 Train = Callable[[Job], Result]
 _DONE = "stages.json"
+_INPUTS = ("data.path", "policy.model", "reward.model")
 _OF_THE_LAST_POLICY = ("metrics.jsonl", "curves.png", "episode.gif", "samples.md")
 
 
@@ -30,8 +31,41 @@ _OF_THE_LAST_POLICY = ("metrics.jsonl", "curves.png", "episode.gif", "samples.md
 def _in(stage: Stage) -> Iterator[None]:
     try:
         yield
+    except resume.ChangedError as error:
+        raise type(error)(
+            f"In the stage '{stage.name}': {str(error).rpartition(error.CHOICES)[0]}\n"
+            "Undo that, or choose:\n"
+            f"  move the run's stages/{stage.name} elsewhere, to do that stage again\n"
+            f"  stages.{stage.name}.train.allow_changes=true, to go on with it\n"
+            "  --fresh, to do all stages again; the old run is set aside"
+        ) from None
     except InputError as error:
-        raise type(error)(f"In the stage '{stage.name}': {error}") from None
+        keys = sorted(key for key in stage.shared if "." in key and key in str(error))
+        hint = f"\nAll stages get {keys[0]}. For one, write stages.NAME.{keys[0]}." if keys else ""
+        raise type(error)(f"In the stage '{stage.name}': {error}{hint}") from None
+
+
+@contextlib.contextmanager
+def _kept_if_refused(*paths: Path) -> Iterator[None]:
+    texts = {path: path.read_text() for path in paths if path.is_file()}
+    try:
+        yield
+    except resume.ChangedError:
+        for path, text in texts.items():
+            store.write_text(path, text)
+        raise
+
+
+def _outside_files(stage: Stage, settings: dict[str, Any]) -> str:
+    """Stamp the files that a stage reads and no stage writes. The stage itself judges a change."""
+    stamp = hashlib.sha256()
+    for key in (key for key in _INPUTS if key not in stage.references()):
+        section, _, name = key.partition(".")
+        if value := settings.get(section, {}).get(name):
+            root = Path(value).expanduser()
+            for file in filter(Path.is_file, sorted([root, *root.rglob("*")])):
+                stamp.update(f"{file.stat().st_size} {file.stat().st_mtime_ns};".encode())
+    return stamp.hexdigest()
 
 
 def job_of(stage: Stage, run: Path, given: dict[str, Any], *, ahead: bool = False) -> Job:
@@ -59,6 +93,8 @@ class Stages:
         for stage in self.stages:
             with _in(stage):
                 job = self._checked(stage)
+                if stage.job == "train":
+                    job.require_budget()
             self._settings.append(
                 job.settings() | {"train": job.settings()["train"] | {"max_time": None}}
             )
@@ -85,7 +121,7 @@ class Stages:
 
     def run(self, train: Train, fresh: bool, only: str | None = None) -> Result:
         """Skip what is done. With `only`, stop at the first stage that has another job."""
-        folder, summaries, digest = self.folder, dict[str, Any](), ""
+        folder = self.folder
         with run_folder.claim(folder, run_folder.STAGED):
             if fresh:
                 run_folder.set_aside(folder, run_folder.STAGED)
@@ -94,34 +130,35 @@ class Stages:
                     f"{folder} is a run without stages. Use --fresh, or another `out`."
                 )
             run_folder.mark(folder)
-            recipe = {"out": escape(str(folder)), "stages": self.listed()}
-            store.write_text(folder / "config.yaml", to_yaml(recipe, escaped=True))
-            done = (
-                store.read_manifest(folder / _DONE, 1)["stages"]
-                if (folder / _DONE).exists()
-                else {}
-            )
-            for stage, settings in zip(self.stages, self._settings, strict=True):
-                if only and stage.job != only:
-                    return Result(folder, {"stages": summaries}, finished=True)
-                digest = hashlib.sha256(
-                    json.dumps([digest, stage.references(), settings]).encode()
-                ).hexdigest()
-                if (
-                    done.get(stage.name, {}).get("digest") != digest
-                    or not (folder / "stages" / stage.name).is_dir()
-                ):
-                    (folder / "summary.json").unlink(missing_ok=True)
-                    if self.talks:
-                        say(f"Stage {len(summaries) + 1} of {len(self.stages)}: {stage.name}")
-                    with _in(stage):
-                        result = self._run(stage, train)
-                    if not result.finished:
-                        return Result(folder, {"stages": summaries}, finished=False)
-                    done[stage.name] = {"digest": digest, "summary": result.summary}
-                    store.write_manifest(folder / _DONE, 1, [], stages=done)
-                summaries[stage.name] = done[stage.name]["summary"]
-            return Result(folder, self._finish(summaries), finished=True)
+            with _kept_if_refused(folder / "config.yaml", folder / "summary.json"):
+                recipe = {"out": escape(str(folder)), "stages": self.listed()}
+                store.write_text(folder / "config.yaml", to_yaml(recipe, escaped=True))
+                return self._run_all(train, only)
+
+    def _run_all(self, train: Train, only: str | None) -> Result:
+        folder, summaries, digest = self.folder, dict[str, Any](), ""
+        done = store.read_manifest(folder / _DONE, 1)["stages"] if (folder / _DONE).exists() else {}
+        for stage, settings in zip(self.stages, self._settings, strict=True):
+            if only and stage.job != only:
+                return Result(folder, {"stages": summaries}, finished=True)
+            asked = [digest, stage.references(), settings, _outside_files(stage, settings)]
+            digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
+            is_there = (folder / "stages" / stage.name).is_dir()
+            if not is_there or done.get(stage.name, {}).get("digest") != digest:
+                # What follows may rest on this stage, so each of those looks at its inputs again.
+                done = {name: done[name] for name in summaries}
+                store.write_manifest(folder / _DONE, 1, [], stages=done)
+                (folder / "summary.json").unlink(missing_ok=True)
+                if self.talks:
+                    say(f"Stage {len(summaries) + 1} of {len(self.stages)}: {stage.name}")
+                with _in(stage):
+                    result = self._run(stage, train)
+                if not result.finished:
+                    return Result(folder, {"stages": summaries}, finished=False)
+                done[stage.name] = {"digest": digest, "summary": result.summary}
+                store.write_manifest(folder / _DONE, 1, [], stages=done)
+            summaries[stage.name] = done[stage.name]["summary"]
+        return Result(folder, self._finish(summaries), finished=True)
 
     def _run(self, stage: Stage, train: Train) -> Result:
         if stage.job == "train":

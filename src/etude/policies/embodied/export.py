@@ -17,8 +17,12 @@ FORMATS = ("hf", "adapter")
 _PROJECTIONS = ["embed_action_time", "action_out_proj"]  # outside of what LoRA adapts
 
 
-def export(policy: EmbodiedPolicy, format: str, folder: Path) -> None:
-    """Fill an empty folder. The critic and Flow-Noise's layer have no place in either format."""
+def export(policy: EmbodiedPolicy, format: str, folder: Path, base: str | None = None) -> None:
+    """Fill an empty folder. The critic and Flow-Noise's layer have no place in either format.
+
+    Args:
+        base: The model in the format of transformers that adapters go on top of, if there is one.
+    """
     network = policy.network
     if format not in FORMATS:
         raise InputError(
@@ -30,7 +34,10 @@ def export(policy: EmbodiedPolicy, format: str, folder: Path) -> None:
             f"policy.name={policy.config.name} has no format but Etude's own; only pi0 and pi05 "
             "can be exported. Its run's model/ folder is complete, and etude.load() opens it."
         )
-    (_whole if format == "hf" else _adapter)(policy, network, folder)
+    if format == "hf":
+        _whole(policy, network, folder)
+    else:
+        _adapter(policy, network, folder, base)
     network.inputs.save(folder, write_statistics(policy.normalization, quantiles=network.quantiles))
 
 
@@ -43,7 +50,7 @@ def _whole(policy: EmbodiedPolicy, network: PiNetwork, folder: Path) -> None:
     _save(tensors, folder / "model.safetensors")
 
 
-def _adapter(policy: EmbodiedPolicy, network: PiNetwork, folder: Path) -> None:
+def _adapter(policy: EmbodiedPolicy, network: PiNetwork, folder: Path, base: str | None) -> None:
     config = policy.config
     if not config.lora:
         raise InputError("This policy has no adapters, as policy.lora was 0. Choose the format hf.")
@@ -58,7 +65,7 @@ def _adapter(policy: EmbodiedPolicy, network: PiNetwork, folder: Path) -> None:
         lora_alpha=config.lora_alpha or config.lora,
         target_modules=layers,
         modules_to_save=_PROJECTIONS,
-        base_model_name_or_path=config.model,
+        base_model_name_or_path=base,
         inference_mode=True,
     ).save_pretrained(str(folder))
     named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}

@@ -33,14 +33,17 @@ def _acts(task: "EmbodiedTask") -> bool:
 def episodes(task: "EmbodiedTask", split: Split) -> int:
     config = task.recipe.eval
     asked, usual = (config.episodes, 100) if split == "test" else (config.validation_episodes, 20)
+    if config.ablate == "images" and not task.facts().embodiment.cameras:
+        raise InputError("eval.ablate=images has nothing to blank, as this policy has no camera.")
     if _acts(task):
         tasks = len(task.factory.world.tasks)
         return -(-usual // tasks) * tasks if asked == "auto" else int(asked)
     held = len(task.recordings.splits[split]) if task.recordings else 0
     if not held and asked != 0 and (split != "test" or asked != "auto" or not task.learns):
         raise InputError(
-            f"data.held_out={task.recipe.data.held_out} leaves no {split} episode, and there is no "
-            "environment to evaluate in. Raise it, or set eval.episodes=0 eval.every=0."
+            f"data.held_out={task.recipe.data.held_out} leaves no {split} episode that was not "
+            "trained on, and there is no environment to evaluate in. Raise it, give other data, or "
+            "set eval.episodes=0 eval.every=0."
         )
     return held if asked == "auto" else min(held, int(asked))
 

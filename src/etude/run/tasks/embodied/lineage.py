@@ -1,13 +1,12 @@
 """What a run takes over from a stored policy: its keys, its embodiment and its weights."""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from etude.core import shards
+from etude.core import shards, store
 from etude.core.embodiment import Embodiment, Normalization
 from etude.core.errors import DamagedError, InputError
 from etude.core.recipe import Draft, escape
@@ -16,6 +15,39 @@ from etude.policies.embodied.config import ChunkConfig
 from etude.run.stored import Stored, open_stored
 
 _OWN_FORMATS = ("pi0", "pi05")
+_EXPORT, _EXPORTED_KEYS = "embodiment.json", ("chunk", "prompt_tokens")
+
+
+def published_keys(model: str | Path) -> dict[str, Any]:
+    """Return the policy's keys that a folder of π0 or π0.5 states, or nothing for another."""
+    try:
+        config = json.loads(Path(model, "config.json").expanduser().read_bytes())
+        keys = {"name": config["model_type"], "flow_steps": config.get("num_inference_steps")}
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
+    if keys["name"] not in _OWN_FORMATS:
+        return {}
+    keys |= {key: value for key, value in _export(model).items() if key in _EXPORTED_KEYS}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def write_export(folder: Path, card: dict[str, Any], config: ChunkConfig) -> None:
+    keys = {key: getattr(config, key) for key in _EXPORTED_KEYS}
+    store.write_manifest(folder / _EXPORT, 1, [], **card, **keys)
+
+
+def _export(model: str | Path) -> dict[str, Any]:
+    path = Path(model, _EXPORT).expanduser()
+    return store.read_manifest(path, 1) if path.is_file() else {}
+
+
+def exported(model: str | Path | None) -> Stored | None:
+    """Return what Etude noted beside a model in another format. It is no way to its weights."""
+    return Stored(Path(model), card) if model and (card := _export(model)) else None
+
+
+def trained_episodes(model: Stored | None) -> set[str]:
+    return set(model.card.get("trained_episodes", ())) if model else set()
 
 
 def inherit(draft: Draft, named: bool) -> None:
@@ -28,10 +60,8 @@ def inherit(draft: Draft, named: bool) -> None:
     if not model or all(f"policy.{key}" in draft.values for key in ChunkConfig.model_fields):
         return
     if (stored := open_stored(model)) is None:
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            kind = json.loads(Path(model, "config.json").expanduser().read_bytes())["model_type"]
-            if kind in _OWN_FORMATS:
-                draft.values.setdefault("policy.name", kind)
+        for key, value in published_keys(model).items():
+            draft.values.setdefault(f"policy.{key}", value)
         return
     describe(stored)
     keys = stored.card["recipe"]["policy"]
@@ -59,9 +89,10 @@ def describe(stored: Stored) -> tuple[Embodiment, Normalization]:
 
 def starting_weights(start: Stored, config: Any) -> dict[str, Tensor]:
     keys = start.card["recipe"]["policy"]
-    for key in ("head", "bins"):  # the weights might fit, and mean something else
+    for key in ("head", "bins", "normalize"):  # the weights might fit, and mean something else
         both = {keys.get(key), mine := getattr(config, key, None)}
-        if len(both) > 1 and both != {"regression", "gaussian"}:
+        same = {"regression", "gaussian"}, {"auto", describe(start)[1].kind}
+        if len(both) > 1 and both not in same:
             raise InputError(
                 f"policy.model={config.model} has policy.{key}={keys.get(key)}, and this "
                 f"recipe has {mine}. Leave the key unset."

@@ -31,7 +31,7 @@ class CollectConfig(Config):
     episodes: PositiveInt = 50
     """How many `etude collect` records."""
     by: Literal["auto", "expert", "policy", "teleop"] = "auto"
-    """Who acts. auto is policy.model, or else the expert. teleop corrects a policy.model."""
+    """Who acts. auto: your own teleop.name, else policy.model, else the expert."""
     keep: Literal["all", "successes"] = "all"
     """Which episodes are written."""
     sample: bool = True

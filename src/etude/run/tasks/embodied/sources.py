@@ -54,6 +54,9 @@ def require_coherent(task: "EmbodiedTask") -> None:
         f"{name} uses no reward, so reward.name={recipe.reward.name} does nothing. Remove it.": (
             not reinforces and recipe.reward.name != "env"
         ),
+        "reward.model is not asked unless you set reward.name=classifier or judge.": (
+            reinforces and recipe.reward.model and recipe.reward.name == "env"
+        ),
         "reward.name=classifier needs reward.model, a run of the recipe `classifier`.": (
             recipe.reward.name == "classifier" and not recipe.reward.model
         ),
@@ -114,7 +117,7 @@ def player(task: "EmbodiedTask", count: int, key: int, *, advises: bool = False)
 
 def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
     recipe, total, examples = task.recipe, task.units(), None
-    if task.recordings and (task.has_epochs or task.labels or algorithm.demo_coef):
+    if task.recordings and task.imitates:
         examples = Examples(Stream(task.recordings, task.policy.horizon, recipe.seed), task.acting)
     if examples and task.has_epochs:
         return FrameSource(examples, algorithm.examples, units, total)

@@ -26,7 +26,7 @@ from etude.policies.embodied import building
 from etude.policies.embodied.config import ChunkConfig
 from etude.policies.embodied.network import Network, Origin
 from etude.policies.embodied.policy import EmbodiedPolicy
-from etude.run.stored import Stored, open_stored, require_stored
+from etude.run.stored import CARD, Stored, open_stored, require_stored
 from etude.run.tasks.base import Task
 from etude.run.tasks.embodied import evaluation, lineage, sources
 from etude.run.tasks.embodied.recipe import EmbodiedRecipe
@@ -42,6 +42,8 @@ class Facts:
     embodiment: Embodiment
     normalization: Normalization
     demonstrated: int
+    trained_episodes: list[str]
+    """The signatures of the recorded episodes that this run or one before it learned from."""
 
 
 class EmbodiedTask(Task):
@@ -76,6 +78,7 @@ class EmbodiedTask(Task):
         self.learns = type(algorithm) is not AlgorithmConfig
         self.labels = isinstance(algorithm, LabellingConfig)
         self.has_epochs = isinstance(algorithm, ImitationConfig) and not self.labels
+        self.imitates = self.has_epochs or self.labels or bool(getattr(algorithm, "demo_coef", 0))
         self.helper = "env" if recipe.env.id else ""
         self.units_key = (
             "algorithm.minibatch_size"
@@ -89,6 +92,7 @@ class EmbodiedTask(Task):
     def require_coherent(self) -> None:
         if self.learns:
             sources.require_coherent(self)
+            sources.reward_function(self)
 
     def absolute_paths(self) -> dict[str, Any]:
         recipe, found = self.recipe, super().absolute_paths()
@@ -115,7 +119,8 @@ class EmbodiedTask(Task):
         if recipe.env.id:
             self.factory = self.remote or SceneFactory(recipe.env, self.given.get("env"))
         if path := recipe.data.path:
-            if self.learns or not self.factory or Path(path).expanduser().exists():
+            needed = self.learns or self.classifies or not self.factory
+            if needed or Path(path).expanduser().exists():
                 self.recordings = Recordings(recipe.data, stratified=self.classifies)
             else:
                 warn(f"There is no {path} any more, so the action error is left out.")
@@ -152,9 +157,15 @@ class EmbodiedTask(Task):
                 (f"the environment {self.factory.world.id}", self.factory.world.embodiment, "env")
             )
         normalization = None
-        if model := stored or self._start:
-            embodiment, normalization = lineage.describe(model)
+        if model := stored or self._start or lineage.exported(config.model):
+            embodiment, own = lineage.describe(model)
             sides.append((f"the policy {model.folder}", embodiment, ""))
+            normalization = own if stored or self._start else None
+        if not sides:
+            raise InputError(
+                f"{config.model} does not say which robot it drives. Fine-tune it with the recipe "
+                "sft and load that run, or evaluate it with env.id or data.path."
+            )
         for index, (name, embodiment, section) in reversed(list(enumerate(sides))):
             for other in sides[index + 1 :]:
                 require_match((name, embodiment), other[:2], section)
@@ -169,9 +180,20 @@ class EmbodiedTask(Task):
             kind = self.network.normalization_kind(config) if auto else config.normalize
             normalization = recordings.normalization(kind)
         demonstrated = recordings.frames("train") if recordings else 0
-        return Facts(
-            embodiment, normalization or Normalization.from_bounds(embodiment), demonstrated
-        )
+        normalization = normalization or Normalization.from_bounds(embodiment)
+        return Facts(embodiment, normalization, demonstrated, self._trace_episodes(model))
+
+    def _trace_episodes(self, model: Stored | None) -> list[str]:
+        """Return what the policy will have been trained on, and keep the past out of its scores."""
+        known, recordings = lineage.trained_episodes(model), self.recordings
+        if recordings:
+            rival = (
+                (open_stored(self.rival) or lineage.exported(self.rival)) if self.rival else None
+            )
+            recordings.never_score(known | lineage.trained_episodes(rival))
+            if self.imitates:
+                known |= set(map(recordings.signature, recordings.splits["train"]))
+        return sorted(known)
 
     def _find_start(self) -> None:
         if model := self.recipe.policy.model:
@@ -214,14 +236,24 @@ class EmbodiedTask(Task):
     def export(self, form: str, folder: Path) -> None:
         from etude.policies.embodied.export import export
 
-        export(self.policy, form, folder)
-        store.write_json(folder / "embodiment.json", {"format": 1, **self.card()})
+        config, base = self.recipe.policy, Path(self.recipe.policy.model or "")
+        published = not base.is_absolute() or (
+            (base / "config.json").is_file() and not (base / CARD).exists()
+        )
+        export(self.policy, form, folder, config.model if published else None)
+        lineage.write_export(folder, self.card(), config)
+        if form == "adapter" and not published:
+            warn(
+                f"These adapters are right only on top of {base}, which peft can't open. Write it "
+                f"with `etude export {base} --format hf --to BASE`, and load them onto that."
+            )
 
     def card(self) -> dict[str, Any]:
         facts = self.facts()
         return {
             "embodiment": facts.embodiment.to_json(),
             "normalization": asdict(facts.normalization),
+            "trained_episodes": facts.trained_episodes,
         }
 
     def is_small(self, policy: EmbodiedPolicy) -> bool:
