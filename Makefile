@@ -4,6 +4,7 @@ PYTHON312 ?= python3.12
 CLUSTER_TESTS ?= ray
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
 .PHONY: benchmark benchmark-cluster learning learning-vla
@@ -19,7 +20,9 @@ $(BIN)/python:
 .venv/has-dev: EXTRAS = dev
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing etude[$(EXTRAS)] into .venv. The first time takes a few minutes."
-	$(PIP) --editable '.[$(EXTRAS)]'
+	$(PIP) --no-compile --editable '.[$(EXTRAS)]'
+	@# pip would compile on one core. Some packages ship files that are not meant to compile.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 	@touch $@
 
 demo: .venv/has-sim
@@ -36,10 +39,10 @@ bytecode: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests/support
 
 test: bytecode
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not extras and not ray and not lerobot'
+	$(PYTEST) -m 'not extras and not ray and not lerobot'
 
-test-extras: .venv/has-dev
-	$(BIN)/pytest -q -m extras
+test-extras: bytecode
+	$(PYTEST) -m extras
 
 test-cluster: bytecode
 	tests/support/isolated $(BIN)/pytest -q -m '$(CLUSTER_TESTS)'

@@ -75,6 +75,7 @@ def test_data_sets():
     assert list(etude.load("runs/gentle").embodiment.cameras) == ["overhead"]
 
 
+@pytest.mark.extras
 def test_own_algorithm_is_short_has_a_setting_and_learns_compiled():
     output = run_page("docs/own-algorithm.md")
     assert len(Path("awr.py").read_text().splitlines()) <= 40

@@ -12,6 +12,8 @@ from support.runs import assert_same_run, backend_for, rollouts, snapshot, stop_
 from etude.algorithms.ppo import PPO
 from etude.core.store import weights
 
+pytestmark = pytest.mark.extras  # the C++ compiler takes minutes over them
+
 
 def learn_both_ways(make_algorithm, source, policy, between=lambda algorithm: None, **config):
     """Learn from the same batches, eagerly and compiled, and require the same results."""

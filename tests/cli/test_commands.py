@@ -14,6 +14,8 @@ from support.runs import QUICK, cli, spawn, train, words
 from etude.core.config import fields
 from etude.core.recipe import read_recipe, shipped
 from etude.run.job import Job
+from etude.run.stage_plan import has_stages
+from etude.run.stages import Stages
 
 
 def assert_refused(capsys, arguments, message):
@@ -132,8 +134,12 @@ def test_a_printed_recipe_explains_every_key_and_is_the_same_recipe(name, capsys
     assert cli("recipes", name) == 0
     lines = capsys.readouterr().out.splitlines()
     Path("printed.yaml").write_text("\n".join(lines))
-    job = Job(read_recipe(name))
-    assert Job(read_recipe("printed.yaml")).settings() == job.settings()
+    if has_stages(read_recipe(name)):
+        shipped_one, printed = (Stages(read_recipe(r), {}, 0) for r in (name, "printed.yaml"))
+        assert printed.listed() == shipped_one.listed()
+        return
+    job = Job(read_recipe(name), blank=True)
+    assert Job(read_recipe("printed.yaml"), blank=True).settings() == job.settings()
     commented = [
         a.lstrip().startswith("#") and not b.lstrip().startswith("#")
         for a, b in itertools.pairwise(lines)

@@ -73,7 +73,7 @@ def test_a_class_from_a_script_without_a_main_guard_reaches_workers():
 
 def test_an_error_in_a_worker_keeps_its_traceback_and_leaves_no_process():
     envs = vector(lambda: Target("raise"), workers=2)
-    pids = [process.pid for process, _ in envs._stepper._workers]
+    pids = [worker._process.pid for worker in envs._stepper._workers]
     source, _ = rollouts(envs, length=5)
     with pytest.raises(RuntimeError, match=r"(?s)support/envs.py.*ZeroDivisionError: planted"):
         source.collect(0)

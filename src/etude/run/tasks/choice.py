@@ -21,7 +21,8 @@ def _is_embodied(draft: Draft, section: str) -> bool:
     ):
         return True
     if values.get("env.id") and values.get("algorithm.name") == "grpo":
-        return not (values.get("data.path") or values.get("data.task"))
+        of_other_tasks = ("data.path", "data.task", "algorithm.rollout_steps")
+        return not any(map(values.get, of_other_tasks))
     if section == "env" and "policy.name" not in values and (model := draft.lookup("policy.model")):
         try:
             return "embodiment" in getattr(open_stored(model), "card", ())
