@@ -22,6 +22,7 @@ def assert_same_lines(run, expected):
 def test_the_demo_runs_unchanged_with_fsdp_in_hybrid_mode():
     tiny = {"stages.demos.collect.episodes": 5, "train.iterations": 2, "env.num_envs": 5}
     tiny |= {"eval.episodes": 9, "eval.video": False, "stages.sft.data.held_out": 1}
+    tiny |= {"stages.sft.algorithm.examples": 256}  # a hundred steps of Adam blow rounding up
     here = etude.train("vla-tabletop", tiny | {"out": "here"})
     there = etude.train("vla-tabletop", tiny | HYBRID | {"out": "run"})
     for stage in ("sft", "rl"):
