@@ -145,7 +145,7 @@ def duel(keys: Keys, first: int, shortest: int, out: Path) -> tuple[dict[str, An
     """
     world = {key: value for key, value in keys.items() if not key.startswith(LEARNER)}
     own = {"data.path": demonstrations(world, first, out / "first"), "out": str(out / "dagger")}
-    own |= {"env.num_envs": 1, "algorithm.rollout_steps": 200}
+    own |= {"env.num_envs": 1, "algorithm.rollout_steps": 200, "algorithm.expert_decay": 0.5}
     aggregated = etude.train("dagger", keys | own).summary["eval"]
     labels = json.loads((out / "dagger/metrics.jsonl").read_text().splitlines()[-1])["labels"]
     demos = demonstrations(world, -(-labels // shortest), out / "demos")

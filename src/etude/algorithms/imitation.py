@@ -47,8 +47,8 @@ class DAgger(SFT):
         name: str = "dagger"
         expert_share: float = Field(0.5, ge=0, le=1)
         """The chance that the expert acts for a chunk, in the first iteration."""
-        expert_decay: float = Field(0.5, ge=0, le=1)
-        """What each iteration multiplies that chance by. Only it teaches a chunk's later part."""
+        expert_decay: float = Field(1.0, ge=0, le=1)
+        """What each iteration multiplies that chance by. Lower it only for chunks of 1."""
 
 
 class HGDAgger(SFT):
