@@ -41,7 +41,8 @@ def collection_job(draft: Draft, given: dict[str, Any]) -> Job:
     by = recipe.collect.by
     if by == "auto" and recipe.teleop.name != "scripted":
         by = "teleop"
-    by = ("policy" if recipe.policy.model else "expert") if by == "auto" else by
+    elif by == "auto":
+        by = "policy" if recipe.policy.model else "expert"
     if not recipe.env.id:
         raise InputError("There is nothing to record in. Set env.id, such as env.id=tabletop.")
     if by == "policy" and not recipe.policy.model:
@@ -146,9 +147,8 @@ def _record(job: Job, player: Any, driver: Stepping, writer: Writer, started: fl
     deadline = Deadline(recipe.train.max_time and seconds(recipe.train.max_time), started)
     while writer.episodes < config.episodes:
         seed = seeds.episode_seed(player.key, "train", 0, notes["attempts"])
-        (episode,), turns = player.play(
-            queued([Start(notes["attempts"], seed, task := writer.episodes % len(tasks))]), driver
-        )
+        task = writer.episodes % len(tasks)
+        (episode,), turns = player.play(queued([Start(notes["attempts"], seed, task)]), driver)
         notes["attempts"] += 1
         if episode.success > 0 or config.keep == "all":
             notes["successes"] += episode.success > 0

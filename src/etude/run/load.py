@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from etude.core.rng import borrowed_globals
 from etude.core.scores import Scores, difference
 from etude.run.job import NAMED_BY, Job
 from etude.run.stored import Stored, open_stored
-from etude.run.tasks.embodied.lineage import published_keys
+from etude.run.tasks.embodied import lineage
 
 _POSING = ("seed", "env", "data", "reward", "eval")
 _PROMPTING = ("system_prompt", "template", "chat")
@@ -36,7 +36,7 @@ def _reopen(
             hub = "" if is_path else " To score a model from the hub, give data.path or data.task."
             raise InputError(f"There is no run or model at {path}. {hint}{hub}")
         acts = asked.get("env.id") or asked.get("policy.name") in ("pi0", "pi05")
-        acts = acts or published_keys(model)
+        acts = acts or lineage.published_keys(model)
         draft = read_recipe("vla-ppo" if acts else "grpo", {"policy.model": escape(str(model))})
         if acts:
             draft.update({"data.held_out": "all", "policy.value_head": False})
@@ -113,7 +113,7 @@ def _scored(
     given: dict[str, Any],
     trust: bool,
     video: str | Path | None = None,
-    rival: str | Path | None = None,
+    off_limits: Collection[str] = (),
 ) -> tuple[Job, Scores]:
     if video and not (Path(video).suffix == ".gif" and Path(video).parent.is_dir()):
         raise InputError(f"Can't write a video to {video}. Give a .gif in a folder that exists.")
@@ -122,7 +122,7 @@ def _scored(
         if "eval.episodes" in _keys(overrides):
             raise InputError("eval.episodes=0 leaves nothing to evaluate. Set it to 1 or more.")
         job.settle({"eval.episodes": "auto"})
-    job.task.rival = rival
+    job.task.off_limits = set(off_limits)
     with job.running(stored):
         scores = job.task.evaluate("test")
         if video and scores.first_actions:
@@ -162,10 +162,15 @@ def compare(
     Return their scores as `first` and `second`, and as `difference` what the second gains.
     """
     given = {"env": env, "policy": policy, "reward": reward}
-    mine, theirs = (_reopen(model, overrides or {}, given, trust)[0] for model in (first, second))
-    if type(mine.task) is not type(theirs.task):
+    kinds, trained = set(), set[str]()
+    for model in (first, second):
+        job, stored = _reopen(model, overrides or {}, given, trust)
+        kinds.add(type(job.task))
+        trained |= lineage.trained_episodes(stored or lineage.exported(model))
+        del stored  # a checkpoint comes with its weights
+    if len(kinds) > 1:
         raise InputError(f"{first} and {second} are different kinds of model. Evaluate them apart.")
-    job, one = _scored(first, overrides or {}, given, trust, rival=second)
+    job, one = _scored(first, overrides or {}, given, trust, off_limits=trained)
     posed = {key: value for key, value in job.settings().items() if key in _POSING}
     for key in _PROMPTING:  # how a model is spoken to is its own
         posed.get("data", {}).pop(key, None)
@@ -175,7 +180,7 @@ def compare(
         posed.get(section, {}).pop(name, None)
     if "env" in posed:  # or else arguments that only the second has would stay
         posed = {"env.kwargs": {}} | posed
-    other = _scored(second, escape(posed), given, trust, rival=first)[1]
+    other = _scored(second, escape(posed), given, trust, off_limits=trained)[1]
     return {"first": one.summary(), "second": other.summary(), "difference": difference(one, other)}
 
 

@@ -19,7 +19,10 @@ _BY_CONTENT = {"policy.model": "the starting model", "reward.model": "the classi
 
 
 class ChangedError(InputError):
-    """A folder holds what was made in another way. The lines after `CHOICES` say what to do."""
+    """A folder holds what was made in another way. The lines after `CHOICES` say what to do.
+
+    All of it is in the message, because a cluster's worker rebuilds an error from that alone.
+    """
 
     CHOICES = "\nUndo that, "
 

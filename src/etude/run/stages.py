@@ -37,7 +37,7 @@ def _in(stage: Stage) -> Iterator[None]:
             "Undo that, or choose:\n"
             f"  move the run's stages/{stage.name} elsewhere, to do that stage again\n"
             f"  stages.{stage.name}.train.allow_changes=true, to go on with it\n"
-            "  --fresh, to do all stages again; the old run is set aside"
+            "  --fresh, to do all stages again; the old run is set aside",
         ) from None
     except InputError as error:
         keys = sorted(key for key in stage.shared if "." in key and key in str(error))
@@ -64,7 +64,8 @@ def _outside_files(stage: Stage, settings: dict[str, Any]) -> str:
         if value := settings.get(section, {}).get(name):
             root = Path(value).expanduser()
             for file in filter(Path.is_file, sorted([root, *root.rglob("*")])):
-                stamp.update(f"{file.stat().st_size} {file.stat().st_mtime_ns};".encode())
+                stat = file.stat()
+                stamp.update(f"{stat.st_size} {stat.st_mtime_ns};".encode())
     return stamp.hexdigest()
 
 

@@ -54,8 +54,8 @@ class Task(ABC):
         """Set before `open`, it stands in for a helper that lives in other processes."""
         self.supplies: Any = None
         """Set before `open`, it stands in for `read_files`, on a machine that lacks them."""
-        self.rival: str | Path | None = None
-        """A model that is scored on the same episodes, which must be new to it as well."""
+        self.off_limits: set[str] = set()
+        """The signatures of recorded episodes that a model to compare with was trained on."""
 
     def require_coherent(self) -> None:  # noqa: B027
         """Refuse keys that are missing or contradict each other, before anything is opened."""

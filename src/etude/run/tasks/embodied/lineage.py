@@ -89,9 +89,9 @@ def describe(stored: Stored) -> tuple[Embodiment, Normalization]:
 
 def starting_weights(start: Stored, config: Any) -> dict[str, Tensor]:
     keys = start.card["recipe"]["policy"]
+    same = {"regression", "gaussian"}, {"auto", describe(start)[1].kind}
     for key in ("head", "bins", "normalize"):  # the weights might fit, and mean something else
         both = {keys.get(key), mine := getattr(config, key, None)}
-        same = {"regression", "gaussian"}, {"auto", describe(start)[1].kind}
         if len(both) > 1 and both not in same:
             raise InputError(
                 f"policy.model={config.model} has policy.{key}={keys.get(key)}, and this "

@@ -187,10 +187,7 @@ class EmbodiedTask(Task):
         """Return what the policy will have been trained on, and keep the past out of its scores."""
         known, recordings = lineage.trained_episodes(model), self.recordings
         if recordings:
-            rival = (
-                (open_stored(self.rival) or lineage.exported(self.rival)) if self.rival else None
-            )
-            recordings.never_score(known | lineage.trained_episodes(rival))
+            recordings.never_score(known | self.off_limits)
             if self.imitates:
                 known |= set(map(recordings.signature, recordings.splits["train"]))
         return sorted(known)
