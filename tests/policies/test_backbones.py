@@ -79,7 +79,7 @@ def test_an_encoder_gives_the_grids_of_transformers(folders, family):
     processor = transformers.AutoImageProcessor.from_pretrained(folders[family])
     inputs = processor(pictures(obs, 1), return_tensors="pt")
     hidden = getattr(model, "vision_model", model)(**inputs).last_hidden_state
-    expected = hidden.flatten(2).mT if family == "resnet" else hidden[:, -4:]
+    expected = hidden.flatten(2).mT if family in ("resnet", "convnext") else hidden[:, -4:]
     grids = backbone(obs)["grids"]
     torch.testing.assert_close(grids["front"][1].flatten(0, 1), expected[0], atol=1e-4, rtol=1e-4)
     # Pillow and torch round a few scaled pixels differently.

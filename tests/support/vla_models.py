@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
-ENCODERS = ("resnet", "dinov2", "vit", "siglip")
+ENCODERS = ("resnet", "convnext", "dinov2", "vit", "siglip", "clip")
 VLMS = ("llava", "paligemma", "idefics3", "qwen2_5_vl")
 WORDS = (
     "put the red green blue yellow purple orange white block ball cube plate bowl on in Task State "
