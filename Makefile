@@ -39,7 +39,7 @@ bytecode: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests/support
 
 test: bytecode
-	$(PYTEST) -m 'not extras and not ray and not lerobot'
+	$(PYTEST) -m 'not extras and not ray and not lerobot and not servers'
 
 test-extras: bytecode
 	$(PYTEST) -m extras

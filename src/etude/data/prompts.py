@@ -60,6 +60,10 @@ class Problem:
     """With the template applied."""
     row: dict[str, Any]
     """The original columns, with `prompt` and `answer` set to the chosen ones."""
+    images: tuple[bytes, ...] = ()
+    """Image files, one for each {"type": "image"} part of the prompt's messages."""
+    reply: dict[str, Any] | None = None
+    """The assistant's message that follows the prompt, to fine-tune on."""
 
 
 def load_problems(config: DataConfig) -> list[Problem]:

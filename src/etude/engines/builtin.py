@@ -1,7 +1,7 @@
 """Generates with the very weights that are being trained, so there is nothing to sync."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from etude.core.devices import Runtime
 from etude.engines.cache import DecodeCache
-from etude.engines.interface import Completion, Request, SamplingConfig
+from etude.engines.interface import Completion, Engine, Pending, Request, SamplingConfig
 from etude.engines.sampling import Sampler
 from etude.policies.attention import hidden_states
 from etude.policies.language import LanguagePolicy
@@ -19,9 +19,18 @@ from etude.policies.linear import packed_weights
 from etude.policies.packing import Tree
 
 
-class BuiltinEngine:
+class BuiltinEngine(Engine):
     def __init__(self, policy: LanguagePolicy, runtime: Runtime) -> None:
         self.policy, self.runtime = policy, runtime
+
+    def submit(self, requests: Sequence[Request], config: SamplingConfig) -> list[Pending]:
+        pending = [Pending() for _ in requests]
+        for each, completion in zip(pending, self.generate(requests, config), strict=True):
+            each.set_result(completion)
+        return pending
+
+    def abort(self, pending: Iterable[Pending]) -> None:
+        """Every request has ended by the time that `submit` returns."""
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], config: SamplingConfig) -> list[Completion]:

@@ -1,8 +1,11 @@
 """What every generation engine takes and gives: tokens, never text."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 from pydantic import Field
 
@@ -29,8 +32,11 @@ class SamplingConfig(Config):
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
+    """As the model reads it, with each image's placeholder repeated for all of its patches."""
     key: int
     """Decides the sample, whichever batch the request is in."""
+    images: tuple[bytes, ...] = ()
+    """Image files, in the order of their placeholders."""
 
 
 @dataclass
@@ -38,9 +44,43 @@ class Completion:
     tokens: list[int] = field(default_factory=list)
     """What was sampled, with the stop token if there was one."""
     logprobs: list[float] = field(default_factory=list)
+    """After temperature, and before the cut of top_p."""
     finished: bool = False
     """Whether it stopped by itself rather than at the limit."""
+    aborted: bool = False
 
 
-class Engine(Protocol):
-    def generate(self, requests: Sequence[Request], config: SamplingConfig) -> list[Completion]: ...
+Pending = Future[Completion]
+
+
+class Engine(ABC):
+    """Any thread may submit and abort, also while others wait."""
+
+    @abstractmethod
+    def submit(self, requests: Sequence[Request], config: SamplingConfig) -> list[Pending]:
+        """Queue requests, and return at once. Wait for them with `completed`."""
+
+    @abstractmethod
+    def abort(self, pending: Iterable[Pending]) -> None:
+        """End requests early. Each then completes as `aborted`, with whatever it has."""
+
+    def completed(self, pending: Iterable[Pending]) -> Iterator[Pending]:
+        """Yield each request as it ends. An engine may do its work on the thread that waits."""
+        return as_completed(pending)
+
+    def generate(self, requests: Sequence[Request], config: SamplingConfig) -> list[Completion]:
+        pending = self.submit(requests, config)
+        try:
+            for each in self.completed(pending):
+                each.result()
+        finally:
+            self.abort(pending)
+        return [each.result() for each in pending]
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Generate inside this block, with the weights that the policy has as it begins."""
+        yield
+
+    def close(self) -> None:  # noqa: B027 - not every engine holds anything
+        """Stop what it started."""

@@ -60,7 +60,7 @@ class Answerer:
 
         parts = [p for p in partition.evenly(range(len(requests)), config.pipeline_stages) if p]
         # Scoring keeps this thread, as some rewards keep time by signals.
-        with ThreadPoolExecutor(1, "generate") as thread:
+        with self.engine.turn(), ThreadPoolExecutor(1, "generate") as thread:
             made = thread.map(generate, parts) if len(parts) > 1 else map(generate, parts)
             for part, some in zip(parts, made, strict=True):
                 completions += some

@@ -18,7 +18,7 @@ from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.data import prompts
 from etude.data.prompts import DataConfig, Problem, Prompt
-from etude.engines.builtin import BuiltinEngine
+from etude.engines.choice import build_engine
 from etude.engines.interface import Request, SamplingConfig
 from etude.policies.language import LanguagePolicy
 from etude.policies.pretrained import load_pretrained
@@ -119,7 +119,7 @@ class LanguageTask(Task):
 
     def connect(self, policy: Any, runtime: Runtime) -> None:
         super().connect(policy, runtime)
-        self.engine = BuiltinEngine(policy, runtime)
+        self.engine = build_engine(policy, runtime, self.recipe.rollout)
         # A lambda, as a copy of the policy would take a bound method's whole task along.
         policy.respond = lambda prompt, deterministic: self._respond(prompt, deterministic)
 
@@ -251,6 +251,8 @@ class LanguageTask(Task):
     def close(self) -> None:
         if hasattr(self, "scorer"):
             self.scorer.close()
+        if hasattr(self, "engine"):
+            self.engine.close()
 
 
 def _open_model(
