@@ -109,3 +109,34 @@ def test_new_shapes_do_not_pile_up_in_memory():
     command = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, code]
     peaks = [int(line) for line in subprocess.check_output(command).split()]
     assert peaks[-1] - peaks[49] < 50e6
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "granite", "mamba"])
+def test_no_more_logits_than_one_chunk_are_made_or_kept(architecture, monkeypatch):
+    monkeypatch.setattr(language, "_LOGITS_AT_ONCE", 4 * 43)
+    policy, made, kept = tiny_policy(architecture), [], []
+    head = policy.model.get_output_embeddings()
+    head.register_forward_hook(lambda _, x, logits: made.append(logits.numel()))
+    tokens = torch.randint(43, (6, 20))
+    shared = Shared(tokens=tokens[:1], length=torch.tensor([20]))
+    obs = {"prompts": shared, "prompt": tokens[:, 0] * 0, "length": torch.full((6,), 20)}
+
+    def keep(x):
+        kept.append(x.numel() * (x.shape[-1:] == (43,) and len(x) != 32))
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        logprob = policy.evaluate(obs, tokens)["logprob"]
+    logprob.sum().backward()
+    assert max(made) == 4 * 43 and 0 < sum(kept) <= 2 * 4 * 43 + 43
+
+
+def test_a_model_that_changes_its_logits_in_an_unknown_way_is_still_scored_rightly():
+    def doubled(_, inputs, outputs):
+        outputs.logits = 2 * outputs.logits
+
+    models = tiny_model(), tiny_model().eval()
+    for model in models:
+        model.register_forward_hook(doubled)
+    policy = language.LanguagePolicy(models[0], POLICY.tokenizer)
+    assert_same_as_naive(policy, models[1], [[5, 6], [7]], [[1, 2, 3], [7, 8]])

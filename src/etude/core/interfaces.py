@@ -1,5 +1,6 @@
 """What the loop connects: a Source, an Algorithm, a Backend and a Policy."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,10 @@ class Policy(nn.Module, ABC):
     def shards(self) -> list[nn.Module]:
         """Return the parts whose weights a backend may gather only while they are called."""
         return self.blocks()
+
+    def reference(self) -> "Policy":
+        """Return a policy that stays as this one is before training."""
+        return copy.deepcopy(self)
 
     def costs(self, batch: Batch) -> list[int]:
         """Return how many tokens each row adds to a forward pass."""

@@ -13,10 +13,12 @@ _NAME = "etude"
 _NOT_PLAIN_ATTENTION = ("softcap", "s_aux", "position_bias")
 
 
-def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+) -> Any:
     layout = options.pop("etude_layout", None)
     if layout is None:
-        return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+        return AttentionInterface()["sdpa"](module, q, k, v, attention_mask, **options)
     if any(options.get(name) is not None for name in _NOT_PLAIN_ATTENTION):
         raise NotImplementedError
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
@@ -27,18 +29,19 @@ AttentionInterface.register(_NAME, _attention)
 AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
 
 
-def hidden_states(model: Any, layout: Layout) -> Tensor:
-    """Return [tokens, width]: what the output layer reads at each of the layout's tokens."""
+def hidden_states(model: Any, layout: Layout, seen: dict[str, Any] | None = None) -> Tensor:
+    """Return [tokens, width]: what the output layer reads at each of the layout's tokens.
+
+    Args:
+        seen: What a vision-language model's language part takes in place of the tokens.
+    """
     # A four-dimensional mask is passed on untouched, which saves building one that nobody reads.
     unread = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=layout.tokens.device)
-    states: Tensor = model.base_model(
-        input_ids=layout.tokens[None],
-        position_ids=layout.positions[None],
-        attention_mask=unread,
-        use_cache=False,
-        etude_layout=layout,
-    ).last_hidden_state
-    return states[0]
+    body = model.base_model.language_model if seen else model.base_model
+    inputs = seen or {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
+    outputs = body(**inputs, attention_mask=unread, use_cache=False, etude_layout=layout)
+    states: Tensor = outputs.last_hidden_state[0]
+    return states
 
 
 def enable_layouts(model: Any) -> float:

@@ -1,7 +1,12 @@
 """LoRA (arXiv:2106.09685) through `peft`, for any part of any network."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from etude.core.errors import InputError, require, suggest
@@ -13,17 +18,29 @@ def scale_of(rank: int, alpha: float | None) -> float:
     return alpha / rank if alpha and rank else 1.0
 
 
-def add_adapters(module: nn.Module, rank: int, alpha: float | None, targets: Sequence[str]) -> None:
-    """Freeze `module`, and adapt the layers whose names end in one of `targets`, or all."""
-    peft = require("peft", "vla")
+def _is_linear(layer: nn.Module) -> bool:
+    transposed = type(layer).__name__ == "Conv1D"  # GPT-2's
+    plain = isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
+    return plain or transposed
+
+
+def add_adapters(
+    module: nn.Module,
+    rank: int,
+    alpha: float | None,
+    targets: Sequence[str],
+    within: Sequence[nn.Module] = (),
+) -> None:
+    """Freeze `module`, and adapt the layers whose names end in one of `targets`, or all.
+
+    Args:
+        within: The parts to look in, if not the whole.
+    """
+    peft = require("peft", "llm")
     # Attention of torch's own reads its layers' weights, and would pass an adapter by.
     unread = {id(m.out_proj) for m in module.modules() if isinstance(m, nn.MultiheadAttention)}
-    layers = [
-        name
-        for name, layer in module.named_modules()
-        if id(layer) not in unread
-        and (isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1))
-    ]
+    allowed = {id(layer) for part in within or [module] for layer in part.modules()} - unread
+    layers = [name for name, m in module.named_modules() if id(m) in allowed and _is_linear(m)]
     if not layers:
         raise InputError(f"policy.lora={rank}: the backbone has no layer to adapt. Set it to 0.")
     chosen = [] if targets else layers
@@ -32,10 +49,55 @@ def add_adapters(module: nn.Module, rank: int, alpha: float | None, targets: Seq
             hint = suggest(target, {name.rpartition(".")[2] for name in layers})
             raise InputError(f"policy.lora_targets: no layer's name ends in '{target}'. {hint}")
         chosen += found
-    # A pattern, because peft takes the names of a list as endings.
-    pattern = "|".join(name.replace(".", r"\.") for name in chosen)
+    # A pattern, because peft takes the names of a list as endings. It gets the module inside
+    # another, because it would widen the pattern for an architecture that it knows.
+    pattern = "|".join(f"0.{name}".replace(".", r"\.") for name in chosen)
     config = peft.LoraConfig(r=rank, lora_alpha=alpha or rank, target_modules=pattern)
-    peft.inject_adapter_in_model(config, module)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft then sets it rightly
+        peft.inject_adapter_in_model(config, nn.Sequential(module))
+
+
+def adapted_layers(module: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in module.named_modules() if hasattr(layer, "lora_A")}
+
+
+def switch_off(module: nn.Module) -> None:
+    for layer in adapted_layers(module).values():
+        layer.enable_adapters(False)
+
+
+@torch.no_grad()
+def plain_weights(module: nn.Module, adapted: bool) -> dict[str, Tensor]:
+    """Return the state of the same module without adapters, which are added in or left out."""
+    plain = {n.replace(_BASE, "."): x for n, x in module.state_dict().items() if ".lora_" not in n}
+    for name, layer in adapted_layers(module).items() if adapted else ():
+        plain[f"{name}.weight"] = (layer.weight + layer.get_delta_weight("default")).cpu()
+    return plain
+
+
+def save_adapter(model: Any, folder: Path) -> None:
+    """Write the adapter of a `transformers` model in the format of peft."""
+    layers = adapted_layers(model)
+    endings = {name.rpartition(".")[2] for name in layers}
+    parts = (*model.named_modules(), *model.named_parameters())
+    named = {name for name, _ in parts if name.rpartition(".")[2] in endings}
+    first = next(iter(layers.values()))
+    require("peft", "llm").LoraConfig(
+        r=first.r["default"],
+        lora_alpha=first.lora_alpha["default"],
+        target_modules=sorted(endings if named == layers.keys() else layers),
+        fan_in_fan_out=first.fan_in_fan_out,
+        base_model_name_or_path=model.name_or_path or None,
+        task_type="CAUSAL_LM",
+        inference_mode=True,
+    ).save_pretrained(str(folder))
+    tensors = {
+        f"base_model.model.{name.replace('.default.', '.')}": tensor.cpu().contiguous()
+        for name, tensor in model.state_dict().items()
+        if ".lora_" in name
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
 def merged(tensors: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from etude.core.errors import DamagedError, InputError, first_line, suggest
+from etude.core.errors import DamagedError, InputError, first_line, require, suggest
+from etude.policies.vision import FAMILIES, Sight
 
 T = TypeVar("T")
 
@@ -46,6 +47,18 @@ class Files:
                 f"Give a complete {kind}."
             )
         return model
+
+    def sight(self, config: Any, tokenizer: Any, max_pixels: int | None) -> Sight:
+        """Also give the tokenizer the chat template that knows images, if that is kept apart."""
+        stated = transformers.ProcessorMixin.get_processor_dict(self.name, **self.options)[0]
+        tokenizer.chat_template = stated.get("chat_template") or tokenizer.chat_template
+        # Pillow's resizing, so that a run sees the same pixels with and without torchvision.
+        require("PIL", "llm")
+        processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(self.name, **self.options)
+        if max_pixels:
+            least = min(processor.size["shortest_edge"], max_pixels)
+            processor.size = type(processor.size)(shortest_edge=least, longest_edge=max_pixels)
+        return Sight(processor, config)
 
     def tokenizer(self) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self.options)
@@ -110,17 +123,26 @@ def _attempt(read: Callable[[Files], T], files: Files) -> T:
         ) from None
 
 
-def load_pretrained(name: str, *, weights: bool = True) -> tuple[Any, Any]:
-    """Return the float32 causal language model and the tokenizer of a folder or a hub name.
+def load_pretrained(
+    name: str, *, weights: bool = True, max_pixels: int | None = None
+) -> tuple[Any, Any, Sight | None]:
+    """Return the float32 language model of a folder or a hub name, its tokenizer and its sight.
 
     Without `weights`, the model is built from its config alone.
     """
 
-    def read(files: Files) -> tuple[Any, Any]:
+    def read(files: Files) -> tuple[Any, Any, Sight | None]:
         config, kind = files.config(), "causal language model"
+        if config.model_type in FAMILIES:
+            auto, tokenizer = transformers.AutoModelForImageTextToText, files.tokenizer()
+            model = files.model(auto, config, "vision-language model", weights=weights)
+            return model, tokenizer, files.sight(config, tokenizer, max_pixels)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise InputError(f"{files.name} is a '{config.model_type}' model. Give a {kind}.")
+            raise InputError(
+                f"{files.name} is a '{config.model_type}' model. Give a {kind}, or one of the "
+                "vision-language models Qwen2.5-VL and Qwen3-VL."
+            )
         model = files.model(transformers.AutoModelForCausalLM, config, kind, weights=weights)
-        return model, files.tokenizer()
+        return model, files.tokenizer(), None
 
     return locate(name, read)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from safetensors.torch import load_file, save_file
 
 from etude.core import seeds, store
@@ -34,12 +35,22 @@ _OWN_WEIGHTS = "policy.safetensors"  # what a subclass adds beside the model
 
 
 class ModelConfig(Config):
+    added_keys = ("lora", "lora_alpha", "lora_targets", "max_pixels")
+
     name: str = "lm"
     """lm, or a subclass of etude.LanguagePolicy by its registered name or module:Class."""
     model: str | None = None
     """A Hugging Face name, a model folder or a run."""
     freeze: list[str] = []  # noqa: RUF012 - pydantic copies it
     """Parts of the model that are not trained, by name, such as [model.embed_tokens]."""
+    lora: NonNegativeInt = 0
+    """The rank of LoRA adapters, which are then all that is trained; 0 trains the weights."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapters are scaled by this over the rank; null makes that 1."""
+    lora_targets: list[str] = []  # noqa: RUF012 - pydantic copies it
+    """Endings of the adapted layers' names; [] is every linear layer of the language blocks."""
+    max_pixels: PositiveInt | None = None
+    """Larger images are scaled down to this area; null keeps the model's own limit."""
 
 
 class LanguageRecipe(Recipe):
@@ -98,8 +109,11 @@ class LanguageTask(Task):
                 "policy.model=HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         source = stored or open_stored(config.model) or config.model
-        model, tokenizer, stages = _open_model(source, weights)
+        model, tokenizer, sight, stages = _open_model(source, weights)
         policy = part(model, tokenizer, self.recipe.rollout.temperature)
+        policy.sight = sight
+        if config.lora and not (stored and stored.trained_weights is None):
+            policy.add_lora(config.lora, config.lora_alpha, config.lora_targets)
         for stage in stages if weights else ():
             trained = {name: x for name, x in store.weights(policy).items() if name in stage}
             store.copy_weights(trained, stage, "The checkpoint")
@@ -107,8 +121,7 @@ class LanguageTask(Task):
         return policy
 
     def save_policy(self, policy: Any, folder: Path) -> None:
-        policy.model.save_pretrained(folder)
-        policy.tokenizer.save_pretrained(folder)
+        policy.save(folder)
         if own := {k: v for k, v in store.weights(policy).items() if not k.startswith("model.")}:
             save_file(
                 {name: x.cpu().contiguous() for name, x in own.items()}, folder / _OWN_WEIGHTS
@@ -257,7 +270,7 @@ class LanguageTask(Task):
 
 def _open_model(
     source: Stored | str, weights: bool
-) -> tuple[Any, Any, list[dict[str, torch.Tensor]]]:
+) -> tuple[Any, Any, Any, list[dict[str, torch.Tensor]]]:
     """Return a model, its tokenizer, and the stored weights to lay over it in turn."""
     if isinstance(source, str):
         return *load_pretrained(source, weights=weights), []
@@ -267,5 +280,5 @@ def _open_model(
         own = [load_file(path) for path in source.folder.glob(_OWN_WEIGHTS)]
         return *load_pretrained(str(source.folder), weights=weights), own
     base = source.card["recipe"]["policy"]["model"]
-    model, tokenizer, stages = _open_model(open_stored(base) or base, weights)
-    return model, tokenizer, [*stages, source.trained_weights]
+    model, tokenizer, sight, stages = _open_model(open_stored(base) or base, weights)
+    return model, tokenizer, sight, [*stages, source.trained_weights]
