@@ -8,7 +8,7 @@ from etude import InputError, NonFiniteError
 from etude.data.prompts import Problem
 from etude.rewards import verifiers
 from etude.rewards.extract import find_extractor
-from etude.rewards.scorer import RewardConfig, Scorer
+from etude.rewards.scorer import Reward, RewardConfig, Scorer
 
 
 def score(function, *completions, answer=None, extract="auto"):
@@ -109,3 +109,12 @@ def test_a_part_named_reward_is_the_total():
 def test_a_result_that_is_no_number_names_its_row(result, error):
     with pytest.raises(error, match=r"d\.jsonl, line 9"):
         score(lambda completion, row: result, "a")
+
+
+def test_a_vote_counts_the_spellings_of_an_answer_as_one():
+    def keys(*answers):
+        return {verifiers.vote_key(Reward(0, {}, answer)) for answer in answers}
+
+    assert len(keys("1,000", "1000.0", "$1000$")) == len(keys("(B)", "b", "B.")) == 1
+    assert len(keys("0", "1", "(B)", "C", "007", "7", None)) == 7
+    assert keys(None, "", " ") == {None}

@@ -1,7 +1,7 @@
 """The `reward` component, and the stand-in through which a rollout worker uses it."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from etude.cluster import line
 from etude.cluster.host import Lost, Seat
@@ -25,7 +25,7 @@ class RewardWorker:
         line.serve(self.seat, lambda: self)
 
     def describe(self) -> dict[str, str]:
-        return code_fingerprints([self.score.function])
+        return code_fingerprints(self.score.own_code())
 
     def close(self) -> None:
         """A caller has hung up."""
@@ -41,6 +41,10 @@ class RemoteScorer:
     def require_usable(self, problems: Sequence[Problem], generated: bool) -> None:
         if self._checks:
             line.ask(self.peers[0], "require_usable", problems, generated)
+
+    def stream(self, cases: Iterable[tuple[str, Problem]]) -> list[Reward]:
+        arrived = list(cases)
+        return self([text for text, _ in arrived], [problem for _, problem in arrived])
 
     @timeline.span("wait for reward")
     def __call__(self, completions: Sequence[str], problems: Sequence[Problem]) -> list[Reward]:

@@ -4,31 +4,19 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 from etude.core import errands, registry, timeline
-from etude.core.config import Config
 from etude.core.errors import InputError, NonFiniteError
 from etude.data.prompts import Problem, for_model
 from etude.rewards import verifiers
+from etude.rewards.config import RewardConfig
 from etude.rewards.extract import find_extractor
+from etude.rewards.reward import Failures, Reward
 
-
-class RewardConfig(Config):
-    name: str = "exact"
-    """exact, math, task (reasoning-gym's own score), a registered name, or module:function."""
-    extract: str = "auto"
-    """auto, whole, last_number, last_line, boxed, answer_tag, hashes, or a regular expression."""
-
-
-@dataclass(frozen=True)
-class Reward:
-    total: float
-    parts: dict[str, float]
-    extracted: str | None
+__all__ = ["Failures", "Reward", "RewardConfig", "Scorer"]
 
 
 class Scorer:
@@ -53,6 +41,13 @@ class Scorer:
 
     def require_usable(self, problems: Sequence[Problem], generated: bool) -> None:
         verifiers.require_usable(self.function, [(p.where, p.row) for p in problems], generated)
+
+    def own_code(self) -> list[Any]:
+        return [self.function]
+
+    def stream(self, cases: Iterable[tuple[str, Problem]]) -> list[Reward]:
+        arrived = list(cases)
+        return self([text for text, _ in arrived], [problem for _, problem in arrived])
 
     def __call__(self, completions: Sequence[str], problems: Sequence[Problem]) -> list[Reward]:
         """Score on this thread, unless the function turns out to keep time by a signal."""

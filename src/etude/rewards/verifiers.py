@@ -4,6 +4,7 @@ import functools
 import logging
 import re
 import threading
+from collections.abc import Hashable
 from decimal import Decimal
 from typing import Any
 
@@ -11,6 +12,7 @@ from etude.core.console import warn
 from etude.core.errors import InputError, require
 from etude.data.prompts import answers_of
 from etude.rewards.extract import NUMBER
+from etude.rewards.reward import Reward
 
 Verdict = dict[str, float]
 
@@ -23,6 +25,13 @@ def _plain(text: str) -> str | Decimal:
     text = " ".join(text.split()).removesuffix(".").casefold()
     padded = text[:1] == "0" and text[1:2].isdigit()  # 007 is a code rather than a number
     return Decimal(text.replace(",", "")) if NUMBER.fullmatch(text) and not padded else text
+
+
+def vote_key(reward: Reward) -> Hashable | None:
+    """Return what a majority vote counts: one value for every spelling of an answer."""
+    text = (reward.extracted or "").strip().strip("$")
+    letter = re.fullmatch(r"\(?([A-Za-z])[.)]*", text)
+    return _plain(letter[1] if letter else text) if text else None
 
 
 def exact(completion: str, row: dict[str, Any], extracted: str | None) -> Verdict:
