@@ -1,4 +1,5 @@
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,3 +93,55 @@ def test_generation_follows_a_change_of_weights():
     assert after.logprobs != before.logprobs
     expected = naive_logprobs(policy.model, PROMPTS[0], after.tokens)
     assert after.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_request_joins_those_that_are_decoding_and_gets_what_it_would_alone():
+    policy, config = tiny_policy(), SamplingConfig(max_new_tokens=30, batch_size=3)
+    policy.stop_tokens = set()
+    short = SamplingConfig(max_new_tokens=2, temperature=0.5)
+    late = Request([9] * 40, key=1), short.model_copy(update={"max_new_tokens": 4})
+    engine = BuiltinEngine(policy, Runtime())
+    slow, quick = engine.submit(REQUESTS[:1], config) + engine.submit(REQUESTS[1:2], short)
+    assert list(engine.completed([quick])) == [quick] and not slow.done()
+    joined = engine.generate(late[:1], late[1])
+    assert not slow.done()
+    list(engine.completed([slow]))
+    for found, request, way in ((slow.result(), REQUESTS[0], config), (joined[0], *late)):
+        (alone,) = engine.generate([request], way)
+        assert found.tokens == alone.tokens
+        assert found.logprobs == pytest.approx(alone.logprobs, abs=1e-5)
+
+
+def test_free_places_are_filled_before_the_batch_has_ended():
+    policy, sizes = tiny_policy(), []
+    policy.stop_tokens = set(range(4))
+    head = policy.model.get_output_embeddings()
+    head.register_forward_hook(lambda _, x, y: sizes.append(len(y)))
+    requests = [Request(PROMPTS[0], key) for key in range(40)]
+    lengths = [len(c.tokens) for c in generate(policy, requests, batch_size=4, max_new_tokens=40)]
+    assert max(sizes) == 4 and sum(sizes) == sum(lengths)
+    assert len(sizes) < 0.8 * sum(max(lengths[i : i + 4]) for i in range(0, 40, 4))
+
+
+def test_abort_ends_live_and_waiting_requests_and_spares_the_others():
+    policy, config = tiny_policy(), SamplingConfig(max_new_tokens=9, batch_size=3)
+    policy.stop_tokens = set()
+    engine = BuiltinEngine(policy, Runtime())
+    first = engine.submit(REQUESTS[:1], config.model_copy(update={"max_new_tokens": 3}))
+    live, spared, waiting = engine.submit(REQUESTS[1:4], config)
+    list(engine.completed(first))
+    engine.abort([live, waiting])
+    assert [(p.result().aborted, len(p.result().tokens)) for p in (live, waiting)] == [
+        (True, 3),
+        (True, 0),
+    ]
+    list(engine.completed([spared]))
+    assert spared.result().tokens == engine.generate(REQUESTS[2:3], config)[0].tokens
+
+
+def test_threads_share_one_engine():
+    policy, config = tiny_policy(), SamplingConfig(max_new_tokens=12)
+    engine = BuiltinEngine(policy, Runtime())
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(lambda r: engine.generate([r], config)[0].tokens, REQUESTS))
+    assert found == [completion.tokens for completion in generate(policy)]

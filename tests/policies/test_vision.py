@@ -8,6 +8,9 @@ from PIL import Image
 from support.language import VLMS, save_tiny_vlm
 
 import etude
+from etude.core.devices import Runtime
+from etude.engines.builtin import BuiltinEngine
+from etude.engines.interface import Request, SamplingConfig
 from etude.policies.passage import shared_prompts, table
 
 
@@ -64,6 +67,22 @@ def test_shared_images_give_the_plain_models_gradient_and_are_seen_once(family):
         for logprobs, model in ((found, policy), (expected, plain))
     ]
     torch.testing.assert_close(*gradients, atol=3e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", VLMS)
+def test_generation_goes_on_from_an_images_positions(family):
+    folder = save_tiny_vlm("model", family)
+    policy = etude.load(folder)
+    policy.stop_tokens = {0, 1, 2, policy.image_token}
+    plain = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    images = [(picture(0),), (picture(1, 64, 48),), ()] * 2
+    requests = [Request(asked(policy, "a", some), key, some) for key, some in enumerate(images)]
+    config = SamplingConfig(max_new_tokens=6, batch_size=4)
+    completions = BuiltinEngine(policy, Runtime()).generate(requests, config)
+    for request, done in zip(requests, completions, strict=True):
+        tokens = done.tokens[:-1]  # the last may be a placeholder, which transformers would fill
+        expected = plain_logprobs(folder, plain, request.prompt, request.images, tokens)
+        assert done.logprobs[:-1] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_placeholder_that_the_model_writes_is_text_and_text_alone_reaches_every_weight():

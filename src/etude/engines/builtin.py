@@ -1,8 +1,11 @@
 """Generates with the very weights that are being trained, so there is nothing to sync."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+import itertools
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,77 +14,152 @@ from transformers import GenerationConfig
 
 from etude.core.devices import Runtime
 from etude.engines.cache import DecodeCache
-from etude.engines.interface import Completion, Engine, Pending, Request, SamplingConfig
-from etude.engines.sampling import Sampler
+from etude.engines.interface import Engine, Pending, Request, SamplingConfig
+from etude.engines.sampling import Draft, extend
 from etude.policies.attention import hidden_states
 from etude.policies.language import LanguagePolicy
 from etude.policies.linear import packed_weights
-from etude.policies.packing import Tree
 
 
 class BuiltinEngine(Engine):
+    """Has no thread of its own: whoever waits decodes a token for every live request.
+
+    Between two tokens, waiting requests take the places of those that have ended.
+    """
+
     def __init__(self, policy: LanguagePolicy, runtime: Runtime) -> None:
         self.policy, self.runtime = policy, runtime
+        self._waiting: deque[Draft] = deque()
+        self._live: list[Draft] = []
+        self._cache = DecodeCache()
+        self._lock = threading.RLock()
+        self._packed: ExitStack | None = None
+        self._in_turn = False
 
     def submit(self, requests: Sequence[Request], config: SamplingConfig) -> list[Pending]:
-        pending = [Pending() for _ in requests]
-        for each, completion in zip(pending, self.generate(requests, config), strict=True):
-            each.set_result(completion)
-        return pending
+        drafts = [Draft(request, config) for request in requests]
+        self._waiting.extend(drafts)
+        return [draft.pending for draft in drafts]
 
     def abort(self, pending: Iterable[Pending]) -> None:
-        """Every request has ended by the time that `submit` returns."""
+        if unwanted := {each for each in pending if not each.done()}:
+            with self._lock:
+                for draft in [*self._live, *self._waiting]:
+                    draft.completion.aborted |= draft.pending in unwanted
+                for _ in range(len(self._waiting)):
+                    if (draft := self._waiting.popleft()).completion.aborted:
+                        draft.pending.set_result(draft.completion)
+                    else:
+                        self._waiting.append(draft)
+                self._retire()
+
+    def completed(self, pending: Iterable[Pending]) -> Iterator[Pending]:
+        ended: queue.SimpleQueue[Pending] = queue.SimpleQueue()
+        awaited = list(pending)
+        for each in awaited:
+            each.add_done_callback(ended.put)
+        for _ in awaited:
+            while ended.empty():
+                with self._lock:
+                    if ended.empty():
+                        self._step()
+            yield ended.get()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        self._in_turn = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._in_turn = False
+                self._retire()
 
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], config: SamplingConfig) -> list[Completion]:
-        longest = max(len(request.prompt) for request in requests) + config.max_new_tokens
-        shared = longest <= self.policy.shared_up_to
+    def _step(self) -> None:
+        newcomers = self._newcomers()
+        try:
+            with self.runtime.autocast():
+                if self._packed is None and (rows := len(self._live) + len(newcomers)) > 1:
+                    self._packed = ExitStack()
+                    self._packed.enter_context(packed_weights(self.policy.model, rows))
+                if not newcomers:
+                    self._decode()
+                elif newcomers[0].longest <= self.policy.shared_up_to:
+                    self._read(newcomers)
+                else:
+                    self._decode_plainly(newcomers)
+        except BaseException as error:  # half a step leaves the cache of no use to anyone
+            for draft in {*self._live, *newcomers}:
+                draft.pending.set_exception(error)
+            self._live = []
+            raise
+        finally:
+            self._retire()
+
+    def _newcomers(self) -> list[Draft]:
+        """Take the next requests, once a quarter of the places is free: a pass reads them all."""
+        if not self._waiting:
+            return []
+        size = self._waiting[0].config.batch_size
+        free = size - len(self._live)
+        if free < min(len(self._waiting), max(1, size // 4)):
+            return []
         # Without layouts a batch can't hold padding safely, so its prompts are equally long.
-        kinds = defaultdict(list)
-        for index, request in enumerate(requests):
-            kinds[0 if shared else len(request.prompt)].append(index)
-        done: dict[int, Completion] = {}
-        rows, model = min(len(requests), config.batch_size), self.policy.model
-        with self.runtime.autocast(), packed_weights(model, rows) if rows > 1 else nullcontext():
-            for indices in kinds.values():
-                for start in range(0, len(indices), rows):
-                    batch = [requests[index] for index in indices[start : start + rows]]
-                    sampler = Sampler(batch, config, self.policy.stop_tokens)
-                    decode = self._decode_shared if shared else self._decode_plainly
-                    decode([request.prompt for request in batch], sampler)
-                    done |= zip(indices[start:], sampler.completions, strict=False)
-        return [done[index] for index in range(len(requests))]
+        waiting = list(self._waiting)
+        kind = self._kind(waiting[0])
+        chosen = list(itertools.islice((d for d in waiting if self._kind(d) == kind), free))
+        for draft in chosen:
+            self._waiting.remove(draft)
+        return chosen
 
-    def _decode_shared(self, prompts: list[Sequence[int]], sampler: Sampler) -> None:
-        """Read each distinct prompt once, then decode only the sequences that go on."""
-        model = self.policy.model
-        head = model.get_output_embeddings()
-        tree = Tree(prompts, [()] * len(prompts), model.device)
-        cache = DecodeCache(tree, sampler.config.max_new_tokens)
-        states = hidden_states(model, tree)[[path[-1] for path in tree.paths]]
-        rows = list(range(len(prompts)))
-        while True:
-            tokens = sampler.extend(rows, head(states))
-            order = cache.keep([sampler.goes_on(row) for row in rows])
-            if not order:
-                return
-            rows = [rows[slot] for slot in order]
-            cache.feed([tokens[slot] for slot in order])
-            states = hidden_states(model, cache)
-            cache.advance()
+    def _kind(self, draft: Draft) -> int:
+        return 0 if draft.longest <= self.policy.shared_up_to else len(draft.request.prompt)
 
-    def _decode_plainly(self, prompts: list[Sequence[int]], sampler: Sampler) -> None:
+    def _read(self, drafts: list[Draft]) -> None:
+        """Read each distinct prompt once, and draw the first tokens."""
+        prompts = [draft.request.prompt for draft in drafts]
+        images = [draft.request.images for draft in drafts]
+        tree, seen = self.policy.lay_out(prompts, list(map(len, prompts)), images)
+        ends = [path[-1] for path in tree.paths]
+        positions = seen["position_ids"][:, 0].amax(0) if seen else tree.positions
+        self._cache.admit(tree, (positions[ends] + 1).tolist(), max(d.longest for d in drafts))
+        self._live += drafts
+        self._extend(drafts, hidden_states(self.policy.model, tree, seen)[ends])
+
+    def _decode(self) -> None:
+        self._cache.feed([d.completion.tokens[-1] for d in self._live], self.policy.model.device)
+        self._extend(self._live, hidden_states(self.policy.model, self._cache))
+
+    def _extend(self, drafts: list[Draft], states: Tensor) -> None:
+        extend(drafts, self.policy.model.get_output_embeddings()(states), self.policy.stop_tokens)
+
+    def _retire(self) -> None:
+        """Hand out what has ended, and free what only a busy engine needs."""
+        if ended := [draft for draft in self._live if not draft.goes_on]:
+            order = self._cache.keep([draft.goes_on for draft in self._live])
+            self._live = [self._live[slot] for slot in order]
+        if not self._live:
+            self._cache = DecodeCache()
+            if self._packed is not None and not (self._waiting or self._in_turn):
+                self._packed.close()
+                self._packed = None
+        for draft in ended:
+            draft.pending.set_result(draft.completion)
+
+    def _decode_plainly(self, drafts: list[Draft]) -> None:
         """Let `generate` manage whatever cache the model has, but choose every token here."""
         model, stops = self.policy.model, sorted(self.policy.stop_tokens)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             forced = torch.full_like(logits, -torch.inf)
-            if rows := [row for row in range(len(prompts)) if sampler.goes_on(row)]:
-                forced[rows, sampler.extend(rows, logits[rows])] = 0
+            if rows := [row for row, draft in enumerate(drafts) if draft.goes_on]:
+                extend([drafts[row] for row in rows], logits[rows], stops)
+                forced[rows, [drafts[row].completion.tokens[-1] for row in rows]] = 0
             return forced
 
         plain: Any = GenerationConfig(
-            max_new_tokens=sampler.config.max_new_tokens,
+            max_new_tokens=max(draft.config.max_new_tokens for draft in drafts),
             do_sample=False,
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else 0,
@@ -89,9 +167,11 @@ class BuiltinEngine(Engine):
         # The model's own defaults, such as a repetition penalty, would fill in what is unset.
         own, model.generation_config = model.generation_config, plain
         try:
-            tokens = torch.tensor(prompts, device=model.device)
+            tokens = torch.tensor([draft.request.prompt for draft in drafts], device=model.device)
             model.generate(
                 tokens, attention_mask=torch.ones_like(tokens), logits_processor=[choose]
             )
         finally:
             model.generation_config = own
+        for draft in drafts:
+            draft.pending.set_result(draft.completion)

@@ -1,5 +1,6 @@
 """Draws tokens from logits, and keeps the completions that they build."""
 
+import itertools
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from etude.core import seeds
 from etude.core.errors import NonFiniteError
-from etude.engines.interface import Completion, Request, SamplingConfig
+from etude.engines.interface import Completion, Pending, Request, SamplingConfig
 from etude.policies.logits import log_distribution
 
 
@@ -30,35 +31,44 @@ def draw(
     return tokens[:, 0], log_p.gather(1, tokens)[:, 0]
 
 
-class Sampler:
-    """Extends the completions of some requests by one token at a time."""
+class Draft:
+    """A request, with as much of its completion as there is."""
 
-    def __init__(
-        self, requests: Sequence[Request], config: SamplingConfig, stop_tokens: Collection[int]
-    ) -> None:
-        self.config, self.stop_tokens = config, stop_tokens
-        self.completions = [Completion() for _ in requests]
-        steps = np.arange(config.max_new_tokens)
-        bits = np.stack([seeds.keys(request.key, steps) for request in requests]) >> 39
-        self._uniform = torch.from_numpy((bits + 1).astype(np.float32) / 2**24)
+    def __init__(self, request: Request, config: SamplingConfig) -> None:
+        self.request, self.config = request, config
+        self.completion, self.pending = Completion(), Pending()
+        self._uniform: np.ndarray | None = None
 
-    def extend(self, rows: list[int], logits: Tensor) -> list[int]:
-        """Add a token to each completion in `rows`, and return those tokens."""
-        steps = [len(self.completions[row].tokens) for row in rows]
-        uniform = self._uniform[rows, steps].to(logits.device)
-        tokens, logprobs = draw(logits, uniform, self.config.temperature, self.config.top_p)
+    @property
+    def longest(self) -> int:
+        return len(self.request.prompt) + self.config.max_new_tokens
+
+    @property
+    def goes_on(self) -> bool:
+        done = self.completion
+        return not (done.finished or done.aborted) and len(done.tokens) < self.config.max_new_tokens
+
+    def noise(self) -> float:
+        if self._uniform is None:
+            bits = seeds.keys(self.request.key, np.arange(self.config.max_new_tokens)) >> 39
+            self._uniform = (bits + 1).astype(np.float32) / 2**24
+        return float(self._uniform[len(self.completion.tokens)])
+
+
+def extend(drafts: Sequence[Draft], logits: Tensor, stop_tokens: Collection[int]) -> None:
+    """Add a token to each draft, from its row of the logits."""
+    start = 0
+    for way, alike in itertools.groupby(drafts, lambda d: (d.config.temperature, d.config.top_p)):
+        some = list(alike)
+        uniform = torch.tensor([draft.noise() for draft in some], device=logits.device)
+        tokens, logprobs = draw(logits[start : start + len(some)], uniform, *way)
+        start += len(some)
         if not logprobs.isfinite().all():
             raise NonFiniteError(
                 "The model's logits are not finite during generation. If training had begun, "
                 "lower algorithm.lr; if not, its weights are damaged."
             )
-        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            completion = self.completions[row]
-            completion.tokens.append(token)
-            completion.logprobs.append(logprob)
-            completion.finished = token in self.stop_tokens
-        return tokens.tolist()
-
-    def goes_on(self, row: int) -> bool:
-        completion = self.completions[row]
-        return not completion.finished and len(completion.tokens) < self.config.max_new_tokens
+        for draft, token, logprob in zip(some, tokens.tolist(), logprobs.tolist(), strict=True):
+            draft.completion.tokens.append(token)
+            draft.completion.logprobs.append(logprob)
+            draft.completion.finished = token in stop_tokens
