@@ -54,30 +54,54 @@ def gae(batch: Batch, config: Any) -> Tensor:
     return discounted_sum(errors, ~batch["last"] * (gamma * config.gae_lambda))
 
 
-def _group_sum(values: Tensor, member: Tensor) -> Tensor:
+def _group_sum(values: Tensor, batch: Batch) -> Tensor:
+    """Sum over the rows of each row's group that have a reward."""
+    member = batch["group"].unique(return_inverse=True)[1]
+    values = values.masked_fill(batch["failed"], 0) if "failed" in batch else values
     return torch.zeros_like(values).index_add_(0, member, values)[member]
+
+
+def _group_size(batch: Batch) -> Tensor:
+    return _group_sum(torch.ones_like(batch["reward"]), batch)
 
 
 def all_equal_in_group(batch: Batch) -> Tensor:
     """Return [B], true where every reward in the row's group is the same."""
     reward, member = batch["reward"], batch["group"].unique(return_inverse=True)[1]
+    reward = reward.masked_fill(batch["failed"], -torch.inf) if "failed" in batch else reward
     best = reward.scatter_reduce(0, member, reward, "amax", include_self=False)[member]
-    return _group_sum((reward != best).long(), member) == 0
+    return _group_sum((reward != best).long(), batch) == 0
+
+
+def centred(batch: Batch, config: Any) -> Tensor:
+    """Each reward less its group's mean."""
+    mean = _group_sum(batch["reward"], batch) / _group_size(batch).clamp(min=1)
+    # Rounding in the mean of equal rewards must not be blown up by their tiny deviation.
+    idle = all_equal_in_group(batch) | batch.get("failed", False)
+    return torch.where(idle, 0.0, batch["reward"] - mean)
 
 
 def group_relative(batch: Batch, config: Any) -> Tensor:
     """Each reward's distance from its group's mean, in standard deviations (arXiv:2402.03300)."""
-    reward, member = batch["reward"], batch["group"].unique(return_inverse=True)[1]
-    size = _group_sum(torch.ones_like(reward), member)
-    # Rounding in the mean of equal rewards must not be blown up by their tiny deviation.
-    centred = torch.where(
-        all_equal_in_group(batch), 0.0, reward - _group_sum(reward, member) / size
-    )
-    deviation = (_group_sum(centred.square(), member) / (size - 1).clamp(min=1)).sqrt()
-    return centred / (deviation + 1e-6)
+    distance = centred(batch, config)
+    variance = _group_sum(distance.square(), batch) / (_group_size(batch) - 1).clamp(min=1)
+    return distance / (variance.sqrt() + 1e-6)
+
+
+def leave_one_out(batch: Batch, config: Any) -> Tensor:
+    """Each reward less the mean of the others in its group."""
+    size = _group_size(batch)
+    return centred(batch, config) * size / (size - 1).clamp(min=1)
 
 
 def whiten(values: Tensor, weight: Tensor, ctx: Context) -> Tensor:
     """Scale to mean 0 and variance 1 under `weight`, which sums to 1. A lone value becomes 0."""
-    centred = values - ctx.sum(weight * values)
-    return centred / (ctx.sum(weight * centred.square()).sqrt() + 1e-8)
+    distance = values - ctx.sum(weight * values)
+    return distance / (ctx.sum(weight * distance.square()).sqrt() + 1e-8)
+
+
+def whiten_tokens(values: Tensor, weight: Tensor, ctx: Context) -> Tensor:
+    """Whiten [B, T] over the tokens that count, on every rank. Equal values all become 0."""
+    share = weight.flatten().double()
+    share = share / ctx.sum(share).clamp(min=1e-12)
+    return whiten(values.flatten().double(), share, ctx).float().view_as(weight) * (weight > 0)

@@ -11,9 +11,11 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from etude.algorithms.advantages import all_equal_in_group, discounted_sum, whiten
-from etude.algorithms.grpo import GRPO
+from etude.algorithms.grpo import ComparingConfig
 from etude.algorithms.losses import as_terms, corrected, decoupled, kl_estimate
 from etude.algorithms.ppo import PPO
+from etude.algorithms.tokens import Anchored
+from etude.core import registry
 from etude.core.batch import Batch, per_row
 from etude.core.config import Config
 from etude.core.interfaces import Context, Outputs
@@ -53,7 +55,7 @@ def forward(models: Mapping[str, Any], minibatch: Batch, config: Any) -> Outputs
     outputs = dict(models["policy"].evaluate(minibatch["obs"], minibatch["action"]))
     for name in ("logprob", "entropy"):
         outputs[name] = at_level(outputs[name], minibatch["mask"], config.logprob_level)
-    if config.demo_coef:  # each row comes with a demonstrated chunk
+    if getattr(config, "demo_coef", 0):  # each row comes with a demonstrated chunk
         demo = minibatch["demo"]
         losses = models["policy"].imitate(demo["obs"], demo["action"], demo["key"])
         outputs["demo_loss"] = (losses * demo["mask"]).sum(1) / demo["mask"].sum(1).clamp(min=1)
@@ -142,10 +144,10 @@ class ChunkPPO(PPO):
         return _with_demos(terms, outputs, config)
 
 
-class ChunkGRPO(GRPO):
+class ChunkGRPO(Anchored):
     """A group is episodes from one initial state. Each chunk gets its episode's advantage."""
 
-    class Config(ChunkSettings, GRPO.Config):
+    class Config(ChunkSettings, ComparingConfig):
         lr: float = Field(1e-4, ge=0)
         minibatch_size: int | None = Field(256, ge=1)
         """Chunks per optimiser step; null takes the whole batch."""
@@ -162,6 +164,10 @@ class ChunkGRPO(GRPO):
                     "[low, high] between 0 and 1, such as [0.1, 0.9]."
                 )
             return self
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.advantage = registry.find("advantage", config.advantage, "algorithm.advantage")
 
     def prepare(self, batch: Batch, ctx: Context) -> Batch:
         config, last = self.config, batch["last"]

@@ -1,9 +1,9 @@
 """Cloning, by whichever loss the policy's head has. The three differ in where labels come from."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor
 
 from etude.core.batch import Batch
@@ -38,6 +38,19 @@ class SFT(Algorithm):
 
     def loss(self, outputs: Outputs, minibatch: Batch) -> Tensor:
         return outputs["imitation"]
+
+
+class TokenSFT(Algorithm):
+    """Fine-tuning of a language model. Each of the assistant's tokens weighs the same."""
+
+    class Config(SFT.Config):
+        lr: float = Field(2e-5, ge=0)
+        minibatch_size: int = Field(16, ge=1)
+        examples: PositiveInt | Literal["auto"] = "auto"
+        """Examples per iteration, over which the rate stays the same. auto: one minibatch."""
+
+    def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
+        return {"loss": -outputs["logprob"], "entropy": outputs["entropy"]}
 
 
 class DAgger(SFT):

@@ -1,12 +1,15 @@
 """Terms of a loss, for each sample or token. The backend weights and sums them."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from etude.core.batch import Batch, per_row
+from etude.core.errors import InputError
 from etude.core.interfaces import Context, Outputs
+
+Estimator = Literal["k1", "k2", "k3"]
 
 
 def log_ratio(logprob: Tensor, other: Tensor, weight: Tensor) -> Tensor:
@@ -21,8 +24,34 @@ def clipped_policy_loss(outputs: Outputs, minibatch: Batch, config: Any) -> Outp
     grows against a negative advantage (arXiv:1912.09729).
     """
     shift = log_ratio(outputs["logprob"], minibatch["logprob"], minibatch["weight"])
+    return _clipped(shift, minibatch["advantage"], config)
+
+
+def sequence_policy_loss(outputs: Outputs, minibatch: Batch, config: Any) -> Outputs:
+    """The same with one ratio for each sequence: the product of its tokens' ratios."""
+    shift = log_ratio(outputs["logprob"], minibatch["logprob"], minibatch["weight"])
+    return _clipped(shift.sum(1).clamp(max=20), _of_sequences(minibatch), config)
+
+
+def sequence_mean_policy_loss(outputs: Outputs, minibatch: Batch, config: Any) -> Outputs:
+    """The same with their geometric mean (arXiv:2507.18071, eq. 7)."""
+    shift = log_ratio(outputs["logprob"], minibatch["logprob"], minibatch["weight"])
+    length = (minibatch["weight"] > 0).sum(1).clamp(min=1)
+    return _clipped(shift.sum(1) / length, _of_sequences(minibatch), config)
+
+
+def _of_sequences(minibatch: Batch) -> Tensor:
+    if minibatch["advantage"].ndim > 1:
+        raise InputError(
+            "This algorithm gives each token an advantage, and this algorithm.loss takes one for "
+            "each sequence. Set algorithm.loss=clipped."
+        )
+    return minibatch["advantage"]
+
+
+def _clipped(shift: Tensor, advantage: Tensor, config: Any) -> Outputs:
     ratio = shift.exp()
-    advantage = per_row(minibatch["advantage"], ratio)
+    advantage = per_row(advantage, ratio)
     clipped = ratio.clamp(1 - config.clip, 1 + (getattr(config, "clip_high", None) or config.clip))
     gain = torch.minimum(ratio * advantage, clipped * advantage)
     if cap := getattr(config, "dual_clip", None):
@@ -53,7 +82,7 @@ def decoupled(batch: Batch, proximal: Tensor, cap: float, ctx: Context) -> Batch
 
 
 def corrected(terms: Outputs, minibatch: Batch) -> Outputs:
-    """Weight a policy's loss by `importance`, if its samples may be stale."""
+    """Weight a policy's loss by `importance`, if its samples came from other probabilities."""
     if "importance" not in minibatch:
         return terms
     importance, weight = minibatch["importance"], minibatch["weight"]
@@ -61,9 +90,13 @@ def corrected(terms: Outputs, minibatch: Batch) -> Outputs:
     return terms | {"loss": loss * importance}
 
 
-def kl_estimate(logprob: Tensor, reference: Tensor, weight: Tensor) -> Tensor:
-    """The k3 estimate of KL(policy || reference): unbiased, and never negative."""
+def kl_estimate(
+    logprob: Tensor, reference: Tensor, weight: Tensor, estimator: Estimator = "k3"
+) -> Tensor:
+    """Estimate KL(policy || reference). k1 is unbiased, k2 is never negative, and k3 is both."""
     shift = log_ratio(reference, logprob, weight)
+    if estimator != "k3":
+        return -shift if estimator == "k1" else shift.square() / 2
     return shift.exp() - 1 - shift
 
 

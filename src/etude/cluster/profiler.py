@@ -138,7 +138,7 @@ def _measure_episodes(job: Job, compiled: float) -> Profile:
 
 def _learning(job: Job, batch: Batch, minibatch: int) -> tuple[Cost, Cost]:
     recipe, count, on_cpu = job.recipe, num_rows(batch), job.runtime.device.type == "cpu"
-    algorithm = job.algorithm_class(recipe.algorithm)
+    algorithm = job.build_algorithm()
     backend = SingleBackend(recipe.backend, algorithm, job.policy, job.runtime, recipe.seed)
     batch = batch | {"reward": torch.randn(count)}  # or else groups of equal rewards are skipped
 

@@ -203,6 +203,8 @@ class Algorithm:
     Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
     cycles: int = 1
     """Rounds of collecting and learning in one iteration."""
+    open_model: Callable[[str | None, str], Policy]
+    """Opens a model that can score the policy's actions, given its name and the key of that."""
 
     def __init__(self, config: Any) -> None:
         self.config = config

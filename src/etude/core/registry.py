@@ -24,6 +24,13 @@ _BUILT_IN: dict[str, dict[str, str]] = {
     "algorithm": {
         "ppo": "etude.algorithms.ppo:PPO",
         "grpo": "etude.algorithms.grpo:GRPO",
+        "dapo": "etude.algorithms.dapo:DAPO",
+        "dr-grpo": "etude.algorithms.dr_grpo:DrGRPO",
+        "gspo": "etude.algorithms.gspo:GSPO",
+        "rloo": "etude.algorithms.rloo:RLOO",
+        "reinforce++": "etude.algorithms.reinforce_plus:ReinforcePlus",
+        "reinforce++-baseline": "etude.algorithms.reinforce_plus:ReinforcePlusBaseline",
+        "opd": "etude.algorithms.opd:OPD",
         "sft": "etude.algorithms.imitation:SFT",
         "dagger": "etude.algorithms.imitation:DAgger",
         "hg-dagger": "etude.algorithms.imitation:HGDAgger",
@@ -32,8 +39,15 @@ _BUILT_IN: dict[str, dict[str, str]] = {
     "advantage": {
         "gae": "etude.algorithms.advantages:gae",
         "group": "etude.algorithms.advantages:group_relative",
+        "centred": "etude.algorithms.advantages:centred",
+        "leave_one_out": "etude.algorithms.advantages:leave_one_out",
     },
-    "loss": {"clipped": "etude.algorithms.losses:clipped_policy_loss"},
+    "loss": {
+        "clipped": "etude.algorithms.losses:clipped_policy_loss",
+        "sequence": "etude.algorithms.losses:sequence_policy_loss",
+        "sequence_mean": "etude.algorithms.losses:sequence_mean_policy_loss",
+        "distillation": "etude.algorithms.opd:distillation_loss",
+    },
     "reward": {
         "exact": "etude.rewards.verifiers:exact",
         "math": "etude.rewards.verifiers:math",

@@ -70,7 +70,8 @@ class Job:
             key = NAMED_BY[section]
             name = loose[section].get("name") if isinstance(loose[section], dict) else None
             name = name if isinstance(name, str) else task_class.defaults[key]
-            name = task_class.variants.get(name, name) if kind == "algorithm" else name
+            if kind == "algorithm" and not registry.is_registered(kind, name):
+                name = task_class.variants.get(name, name)
             return given[section] if section in given else registry.find(kind, name, key)
 
         policy_part = named("policy", "model")
@@ -116,11 +117,17 @@ class Job:
         settings: dict[str, Any] = self.recipe.model_dump(mode="json")
         return settings
 
+    def build_algorithm(self) -> Algorithm:
+        algorithm: Algorithm = self.algorithm_class(self.recipe.algorithm)
+        # A lambda, as a copy of the algorithm would take a bound method's whole task along.
+        algorithm.open_model = lambda name, key: self.task.open_model(name, key)
+        return algorithm
+
     def require_budget(self) -> None:
         train = self.recipe.train
         if train.epochs and not self.task.has_epochs:
             raise InputError(
-                "train.epochs counts passes over recorded episodes, which this recipe does not "
+                "train.epochs counts passes over examples to imitate, which this recipe does not "
                 "make. Set train.steps or train.iterations."
             )
         if not (train.steps or train.iterations or train.epochs):

@@ -71,7 +71,7 @@ class Learner:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             cleanup.callback(dist.destroy_process_group)
         workers = self._workers()
-        self.algorithm = job.algorithm_class(recipe.algorithm)
+        self.algorithm = job.build_algorithm()
         self.backend = backend_class(recipe.backend.name)(
             recipe.backend, self.algorithm, job.policy, job.runtime, recipe.seed, self.ranks
         )

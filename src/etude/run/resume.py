@@ -15,7 +15,11 @@ from etude.run.loop import Budget, Position
 from etude.run.stored import Checkpoints, find_checkpoint
 
 State = dict[str, Any]
-_BY_CONTENT = {"policy.model": "the starting model", "reward.model": "the classifier"}
+_BY_CONTENT = {
+    "policy.model": "the starting model",
+    "reward.model": "the classifier",
+    "algorithm.teacher": "the teacher model",
+}
 
 
 class ChangedError(InputError):

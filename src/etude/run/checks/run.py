@@ -62,7 +62,7 @@ def _examine(job: Job) -> Iterator[Finding]:
     task: Any = job.task
     recipe, config = job.recipe, job.recipe.algorithm
     backend = SingleBackend(
-        recipe.backend, job.algorithm_class(config), job.policy, job.runtime, recipe.seed
+        recipe.backend, job.build_algorithm(), job.policy, job.runtime, recipe.seed
     )
     # Mapped weights count only once they have been read.
     for module in backend.models.values():

@@ -66,10 +66,12 @@ class Task(ABC):
 
     def absolute_paths(self) -> dict[str, Any]:
         """Return the keys that name the user's files, spelt so that they hold in any folder."""
-        model = self.recipe.policy.model
-        if model and (folder := Path(model).expanduser()).is_dir():
-            return {"policy.model": str(folder.resolve())}
-        return {}
+        named = {
+            "policy.model": self.recipe.policy.model,
+            "algorithm.teacher": getattr(self.recipe.algorithm, "teacher", None),
+        }
+        folders = {key: Path(name).expanduser() for key, name in named.items() if name}
+        return {key: str(path.resolve()) for key, path in folders.items() if path.is_dir()}
 
     def units(self) -> int:
         section, name = self.units_key.split(".")
@@ -102,6 +104,10 @@ class Task(ABC):
     @abstractmethod
     def build_skeleton(self) -> Policy:
         """Return the policy that training starts from, without reading any weights."""
+
+    def open_model(self, name: str | None, key: str) -> Policy:
+        """Return another model that can score the policy's actions, such as a teacher."""
+        raise InputError(f"{key} is for a language model, or a policy with a head of tokens.")
 
     @abstractmethod
     def save_policy(self, policy: Any, folder: Path) -> None: ...

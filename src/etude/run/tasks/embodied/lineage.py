@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from etude.core import shards, store
-from etude.core.embodiment import Embodiment, Normalization
+from etude.core.embodiment import Embodiment, Normalization, require_match
 from etude.core.errors import DamagedError, InputError
 from etude.core.recipe import Draft, escape
 from etude.policies.embodied import building
 from etude.policies.embodied.config import ChunkConfig
+from etude.policies.embodied.tokens import ParallelTokens
 from etude.run.stored import Stored, open_stored
 
 _OWN_FORMATS = ("pi0", "pi05")
@@ -114,3 +115,25 @@ def fingerprint(start: Stored) -> str:
         else json.loads((start.folder / "checkpoint.json").read_bytes())
     )
     return str(sorted(manifest["checksums"].values()))
+
+
+def require_same_tokens(student: Any, teacher: Any, name: str) -> None:
+    """Refuse a teacher to whom the student's action tokens would mean other actions."""
+    require_match(("the policy", student.embodiment), (name, teacher.embodiment), "env")
+    if not all(isinstance(p.network.head, ParallelTokens) for p in (student, teacher)):
+        raise InputError(f"{name} and the policy must both have a head of tokens. Set policy.head.")
+    meanings = [
+        {
+            "policy.bins": policy.network.head.bins,
+            "policy.chunk": policy.chunk,
+            "the scale of actions": (policy.action_shift.tolist(), policy.action_scale.tolist()),
+        }
+        for policy in (student, teacher)
+    ]
+    for what in (what for what, value in meanings[0].items() if value != meanings[1][what]):
+        raise InputError(
+            f"{name} differs from the policy in {what}, so their tokens are other actions. Start "
+            "both from the same fine-tuned run."
+        )
+    if student.caches:
+        raise InputError(f"{name} must see the images itself. Set policy.cache_features=false.")

@@ -55,6 +55,7 @@ class EmbodiedTask(Task):
     variants = {  # noqa: RUF012
         "ppo": "etude.algorithms.chunked:ChunkPPO",
         "grpo": "etude.algorithms.chunked:ChunkGRPO",
+        "opd": "etude.algorithms.opd:ChunkOPD",
     }
 
     factory: Any = None
@@ -226,6 +227,16 @@ class EmbodiedTask(Task):
             tensors = stored.trained_weights or building.read(stored.folder)
             store.copy_weights(store.weights(policy, frozen=whole), tensors, str(stored.folder))
         return policy
+
+    def open_model(self, name: str | None, key: str) -> EmbodiedPolicy:
+        from etude.run.load import load
+
+        if name is None:
+            raise InputError(f"{key} is not set. Name a run of a policy with the same token head.")
+        lineage.describe(require_stored(name, key))
+        other: Any = load(name, device="cpu")
+        lineage.require_same_tokens(self.policy, other, f"{key}={name}")
+        return other
 
     def save_policy(self, policy: EmbodiedPolicy, folder: Path) -> None:
         building.save(policy, folder)
