@@ -1,61 +1,75 @@
-"""Reads the rows of JSON Lines and Parquet files, each with where it stands."""
+"""Tells a data file's format, and reads its rows."""
 
+import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-from etude.core.errors import InputError, first_line, require, suggest
-from etude.core.text import read_text
+from etude.core.errors import InputError
+from etude.data.rows import json_files
+from etude.data.rows.csv_files import read_csv
+from etude.data.rows.parquet_files import read_parquet
+from etude.data.rows.table import Chunk
+from etude.data.rows.text import read_pieces
 
-Rows = Iterator[tuple[str, dict[str, Any]]]
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_BLANK = " \t\n\ufeff"
 
 
-def read_rows(path: Path) -> Rows:
-    """Yield ("FILE, line N", row). The first bytes tell the format, not the name."""
-    if not path.is_file():
-        beside = path.parent.iterdir() if path.parent.is_dir() else ()
-        hint = suggest(path.name, [other.name for other in beside if other.is_file()])
-        hint = hint if hint.startswith("Did") else "Give a JSON Lines or Parquet file."
-        raise InputError(f"There is no data file {path}. {hint}")
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_chunks(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Chunk]:
+    """Yield a file's rows. Its start tells the format before its name does.
+
+    Args:
+        known: Names of columns in lower case, by which a header is told from a title above it.
+    """
     try:
         with path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1"
+            magic = file.read(4)
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}. Check its permissions.") from None
-    return _parquet(path) if is_parquet or path.suffix.lower() == ".parquet" else _json_lines(path)
+    suffix = suffix_of(path)
+    if magic == b"PAR1" or suffix == ".parquet":
+        return read_parquet(path)
+    if magic in _WORKBOOKS:
+        raise InputError(f"{path} is a workbook or an archive. Save it as CSV UTF-8, or unpack it.")
+    rest = read_pieces(path, encoding)
+    top = list(itertools.islice(rest, 2))
+    pieces, start = itertools.chain(top, rest), "".join(top).lstrip(_BLANK)
+    if start[:1] == "{" and (suffix not in (".csv", ".tsv") or start[1:].lstrip()[:1] == '"'):
+        spans = _spans_lines(path, start, known)
+        return (json_files.read_objects if spans else json_files.read_lines)(path, pieces)
+    if start[:1] == "[" and (suffix == ".json" or start[1:].lstrip()[:1] in ("{", "]")):
+        return json_files.read_list(path, pieces)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return json_files.read_lines(path, pieces)
+    return read_csv(path, pieces, known)
 
 
-def _json_lines(path: Path) -> Rows:
-    # Not splitlines(): JSON text may hold U+2028 and its kin unescaped.
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        # Files that were joined with `cat` have byte-order marks in the middle.
-        if not (line := line.strip().strip("\ufeff\x1a")):
-            continue
-        where = f"{path}, line {number}"
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", first_line(error))
-            raise InputError(
-                f"{where} is not valid JSON ({reason}, column {getattr(error, 'colno', 1)}). Each "
-                'line must be one object, such as {"prompt": "1 + 1?", "answer": "2"}.'
-            ) from None
-        if not isinstance(row, dict):
-            raise InputError(
-                f"{where} holds a {type(row).__name__}. Write one object on each line, such as "
-                '{"prompt": "1 + 1?", "answer": "2"}.'
-            )
-        yield where, row
-
-
-def _parquet(path: Path) -> Rows:
-    arrow, parquet = require("pyarrow", "llm"), require("pyarrow.parquet", "llm")
+def _spans_lines(path: Path, start: str, known: Collection[str]) -> bool:
+    """Whether a file that starts with "{" is something other than JSON Lines."""
+    line, _, rest = start.partition("\n")
+    if rest.strip(_BLANK):
+        return line.rstrip()[-1] in "{[," and not line.rstrip().endswith("},")
     try:
-        rows = parquet.ParquetFile(path).read().to_pylist()
-    except (arrow.ArrowException, OSError) as error:
-        raise InputError(
-            f"{path} is not a whole Parquet file ({first_line(error)}). Export or copy it again."
-        ) from None
-    for number, row in enumerate(rows, start=1):
-        yield f"{path}, row {number}", row
+        only = json.loads(line)
+    except (ValueError, RecursionError):
+        return suffix_of(path) == ".json"
+    prompts = (cell for name, cell in only.items() if name.strip().lower() in known)
+    return all(isinstance(cell, dict) for cell in prompts)
+
+
+def is_lines_or_parquet(path: Path) -> bool:
+    """Go by the name where that is clear, as a model is also used without its data at hand."""
+    if suffix_of(path) in (".jsonl", ".ndjson", ".parquet"):
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256).translate(None, b"\0\xef\xbb\xbf\xff\xfe").lstrip()
+    return start.startswith(b"PAR1") or bool(re.match(rb'\{ *"(?!data")', start))

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 from etude.core.errors import InputError, first_line, require, suggest
-from etude.data.files import Rows
+from etude.data.rows.table import Chunk, Listed
 
 
-def generate_rows(task: str, options: dict[str, Any], size: int) -> Rows:
-    """Yield a task's problems. They don't depend on the run's seed, so runs can be compared."""
+def generate_rows(task: str, options: dict[str, Any], size: int) -> Chunk:
+    """Return a task's problems. They don't depend on the run's seed, so runs can be compared."""
     gym = require("reasoning_gym", "tasks")
     known = gym.factory.DATASETS
     if task not in known:
@@ -24,5 +24,5 @@ def generate_rows(task: str, options: dict[str, Any], size: int) -> Rows:
         problems = gym.create_dataset(task, **{"seed": 0, "size": size} | options)
     except (AssertionError, TypeError, ValueError) as error:
         raise InputError(f"data.kwargs: {task} refuses them ({first_line(error)}).") from None
-    for number, row in enumerate(problems, start=1):
-        yield f"{task}, problem {number}", row
+    rows = list(problems)
+    return Listed(task, "problem", range(1, len(rows) + 1), 0, rows)

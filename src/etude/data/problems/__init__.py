@@ -1,0 +1,1 @@
+"""Gives rows their meaning: prompts, images, choices, answers, replies and splits."""

@@ -1,0 +1,1 @@
+"""Finds data files and reads their rows, whatever those mean."""
