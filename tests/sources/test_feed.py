@@ -22,7 +22,7 @@ from etude.core.ranks import Ranks
 from etude.core.recipe import read_recipe
 from etude.run.job import Job
 from etude.sources.feed import Feed
-from etude.sources.prompts import PromptSource
+from etude.sources.language.prompts import PromptSource
 
 
 @pytest.mark.parametrize("kind", ["ppo", "grpo"])

@@ -76,6 +76,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
     trust: Trust = False,
     video: Annotated[Path | None, typer.Option(help="Draw the first episodes, as a GIF.")] = None,
+    completions: Annotated[Path | None, typer.Option(help="Save them all, as JSON Lines.")] = None,
 ) -> None:
     """Score a model on held-out episodes with 95% intervals, or two on the same episodes."""
     import contextlib
@@ -84,14 +85,16 @@ def evaluate(
 
     words = list(settings or ())
     other = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_dir()) else None
-    if other and video:
-        raise InputError("--video draws one model. Evaluate each alone for it.")
+    if other and (video or completions):
+        raise InputError("--video and --completions are of one model. Evaluate each alone for it.")
     with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints is no result
         if other:
             found = etude.compare(model, other, _overrides(words), trust=trust)
         else:
             drawn = {"eval.video": True} if video else {}
-            found = etude.evaluate(model, drawn | _overrides(words), trust=trust, video=video)
+            found = etude.evaluate(
+                model, drawn | _overrides(words), trust=trust, video=video, completions=completions
+            )
     if as_json or not other:
         show(json.dumps(found) if as_json else describe_tasks(found))
     else:

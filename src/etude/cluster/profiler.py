@@ -77,6 +77,10 @@ def _measure(job: Job, compiled: float) -> Profile:
     units, turns = task.units(), getattr(config, "rollout_steps", 1)
     if hasattr(job.recipe, "kind"):
         return _measure_episodes(job, compiled)
+    if task.has_epochs or not task.helper:
+        raise InputError(
+            "Only runs with a reward are planned for. Write cluster.component_placement."
+        )
     steps = task.helper == "env"
     divisible = not (steps and task.facts().is_vector)
     brief = config.model_copy(update={"rollout_steps": min(turns, _TURNS)}) if steps else config
@@ -92,7 +96,9 @@ def _measure(job: Job, compiled: float) -> Profile:
             seen.append((size, timeline.stop()))
 
     def cost(name: str) -> Cost:
-        small, big = ((size, t.seconds[name] / t.counts[name]) for size, t in seen)
+        small, big = (
+            (size, t.seconds[name] / (t.counts[name] if steps else 1)) for size, t in seen
+        )
         waits = on_cpu or name == names[1]  # with a device, the host waits while it is busy
         last = seen[-1][1]
         return Cost.through(big, small, last.busy[name] / last.seconds[name] if waits else 1.0)

@@ -8,9 +8,22 @@ from typing import Any
 import numpy as np
 
 _SHARES = ("success", "recall", "specificity")
-MEASURES = ("reward", "success", "action_error", "recall", "specificity")
+_MEASURES = ("reward", "success", "action_error", "recall", "specificity", "loss")
 _Z = 1.959964
 _STUDENT = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706}
+
+
+def _is_share(name: str) -> bool:
+    return name in _SHARES or "@" in name  # as in pass@8
+
+
+def measures(summary: dict[str, Any]) -> list[str]:
+    """Return the names of the scores in a summary."""
+    return [name for name in summary if f"{name}_ci" in summary]
+
+
+def _known(values: Sequence[float]) -> list[float]:
+    return [value for value in values if not math.isnan(value)]
 
 
 def _student_quantile(freedom: int) -> float:
@@ -44,7 +57,7 @@ def share_interval(share: float, count: int) -> list[float]:
 
 @dataclass
 class Scores:
-    """One entry for each episode."""
+    """One entry for each episode. It is NaN where the reward failed, and then left out."""
 
     rewards: list[float]
     successes: list[float] | None = None
@@ -60,11 +73,15 @@ class Scores:
     """What was measured on recorded episodes."""
     count: int = 0
     """How many of those there were, if none was played."""
+    completions: list[dict[str, Any]] = field(default_factory=list)
+    """Every prompt with its completion, to save."""
 
     def _by_problem(self, values: list[float]) -> list[float]:
         if self.problems is None:
             return values
-        return list(np.bincount(self.problems, values) / np.bincount(self.problems))
+        counts = np.bincount(self.problems, ~np.isnan(values))
+        totals = np.bincount(self.problems, np.nan_to_num(values))
+        return list(np.where(counts, totals / counts.clip(min=1), math.nan))
 
     def series(self) -> dict[str, list[float]]:
         """Return the independent values of each score."""
@@ -79,12 +96,14 @@ class Scores:
 
     def summary(self) -> dict[str, Any]:
         result: dict[str, Any] = {"episodes": len(self.rewards) or self.count}
-        for name, values in self.series().items():
-            result[name] = mean = float(np.mean(values))
-            is_share = name in _SHARES
-            result[f"{name}_ci"] = (
-                share_interval(mean, len(values)) if is_share else mean_interval(values)
-            )
+        if failed := len(self.rewards) - len(_known(self.rewards)):
+            result["failed"] = failed
+        for name, series in self.series().items():
+            if values := _known(series):
+                result[name] = mean = float(np.mean(values))
+                result[f"{name}_ci"] = (
+                    share_interval(mean, len(values)) if _is_share(name) else mean_interval(values)
+                )
         if self.tasks:
             result["tasks"] = {task: self._of(task).summary() for task in dict.fromkeys(self.tasks)}
         return result
@@ -95,27 +114,28 @@ def difference(first: Scores, second: Scores) -> dict[str, Any]:
     one, other = first.series(), second.series()
     result: dict[str, Any] = {"episodes": first.summary()["episodes"]}
     for name in (name for name in one if len(one[name]) == len(other.get(name, ()))):
-        gains = np.subtract(other[name], one[name]).tolist()
-        result |= {name: float(np.mean(gains)), f"{name}_ci": mean_interval(gains)}
+        if gains := _known(np.subtract(other[name], one[name]).tolist()):
+            result |= {name: float(np.mean(gains)), f"{name}_ci": mean_interval(gains)}
     return result
 
 
 def rank(summary: dict[str, Any]) -> tuple[float, ...]:
     """Order summaries from worst to best."""
-    value = {name: summary.get(name, 0.0) for name in MEASURES}
+    value = {name: summary.get(name, 0.0) for name in _MEASURES}
     classifies = value["recall"] + value["specificity"]
-    return value["success"], value["reward"], classifies, -value["action_error"]
+    return value["success"], value["reward"], classifies, -value["action_error"], -value["loss"]
 
 
 def describe(summary: dict[str, Any]) -> str:
     """Put a `Scores.summary` into one line."""
     parts = []
-    for name in (name for name in MEASURES if name in summary):
-        form = ".1%" if name in _SHARES else ".4g"
+    for name in measures(summary):
+        form = ".1%" if _is_share(name) else ".4g"
         parts.append(f"{name.replace('_', ' ')} {summary[name]:{form}}")
         if interval := summary[f"{name}_ci"]:
             parts[-1] += f" [{interval[0]:{form}}, {interval[1]:{form}}]"
-    return f"{', '.join(parts)} over {summary['episodes']} episodes"
+    failed = f", of which {summary['failed']} got no reward" if "failed" in summary else ""
+    return f"{', '.join(parts)} over {summary['episodes']} episodes{failed}"
 
 
 def describe_tasks(summary: dict[str, Any]) -> str:

@@ -53,6 +53,14 @@ class LanguagePolicy(Policy):
             ids = getattr(owner, "eos_token_id", None)
             self.stop_tokens |= {ids} if isinstance(ids, int) else set(ids or ())
 
+    def see_with(self, sight: Sight) -> None:
+        if not self.shared_up_to:
+            raise InputError(
+                "This vision-language model attends in a way that Etude can't lay images out for. "
+                "Use a published Qwen2.5-VL or Qwen3-VL configuration."
+            )
+        self.sight, self.max_length = sight, int(min(self.max_length or 2**62, self.shared_up_to))
+
     @property
     def image_token(self) -> int | None:
         return self.sight.token if self.sight else None
@@ -165,6 +173,12 @@ class LanguagePolicy(Policy):
         """Freeze the model, and adapt `targets` or every linear layer of its language blocks."""
         lora.add_adapters(self.model, rank, alpha, targets, () if targets else self.shards())
         self.lora_rank = rank
+
+    def merge_lora(self) -> None:
+        """Put the adapter, if there is one, into the weights, which all train again."""
+        if self.lora_rank:
+            lora.fold_in(self.model)
+            self.lora_rank = 0
 
     def twin(self) -> "LanguagePolicy":
         """Return a copy that shares the frozen weights."""

@@ -67,6 +67,13 @@ def switch_off(module: nn.Module) -> None:
         layer.enable_adapters(False)
 
 
+def fold_in(module: nn.Module) -> None:
+    for name, layer in adapted_layers(module).items():
+        layer.merge()
+        module.set_submodule(name, layer.base_layer)
+    module.requires_grad_(True)
+
+
 @torch.no_grad()
 def plain_weights(module: nn.Module, adapted: bool) -> dict[str, Tensor]:
     """Return the state of the same module without adapters, which are added in or left out."""

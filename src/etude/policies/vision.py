@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,17 +37,18 @@ class Sight:
         _, rows, columns = self.patches(file)[1][0].tolist()
         return rows // self.merge, columns // self.merge
 
-    def expand(self, tokens: Tokens, images: Images) -> list[int]:
-        """Repeat each image's placeholder for all of its tokens."""
+    def repeats(self, tokens: Tokens, images: Images) -> list[int]:
+        """Return how often the model reads each token: a placeholder, for all of its image."""
         if (found := list(tokens).count(self.token)) != len(images):
             raise InputError(
                 f"the prompt has {len(images)} image(s), and its text {found} placeholder(s) for "
                 "them. Remove the model's image token from the text, and keep data.chat on."
             )
         sizes = (rows * columns for rows, columns in map(self.shape, images))
-        return [
-            t for token in tokens for t in [token] * (next(sizes) if token == self.token else 1)
-        ]
+        return [next(sizes) if token == self.token else 1 for token in tokens]
+
+    def expand(self, tokens: Tokens, images: Images) -> list[int]:
+        return np.repeat(tokens, self.repeats(tokens, images)).tolist()
 
     def __deepcopy__(self, memo: Any) -> "Sight":
         return self

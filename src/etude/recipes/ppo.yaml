@@ -1,4 +1,4 @@
-# PPO on any Gymnasium environment: set env.id.
+# PPO on any Gymnasium environment: set env.id. On a language model: set policy.model and data.path.
 env:
   id: null
 algorithm:

@@ -1,7 +1,7 @@
-# Fine-tune an embodied policy on a LeRobot data set: set data.path.
+# Fine-tune on data.path: an embodied policy for 20 epochs, or the language model policy.model for 3.
 data:
   path: null
 algorithm:
   name: sft
 train:
-  epochs: 20
+  epochs: auto

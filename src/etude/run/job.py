@@ -62,6 +62,8 @@ class Job:
             )
         self.name, task_class = draft.name, choice.task_class(draft)
         task_class.complete(draft, given)
+        if draft.values.get("train.epochs") == "auto":
+            draft.values["train.epochs"] = task_class.usual_epochs
         for key, default in task_class.defaults.items():
             draft.values.setdefault(key, default)
         loose = draft.resolve(text_keys(task_class.Recipe))

@@ -13,6 +13,7 @@ from etude.core.recipe import Draft, escape, read_recipe
 from etude.core.rng import borrowed_globals
 from etude.core.scores import Scores, difference
 from etude.run.job import NAMED_BY, Job
+from etude.run.samples import write_completions
 from etude.run.stored import Stored, open_stored
 from etude.run.tasks.embodied import lineage
 
@@ -141,10 +142,16 @@ def evaluate(
     reward: Any = None,
     trust: bool = False,
     video: str | Path | None = None,
+    completions: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score a model on held-out episodes, and return what summary.json has under `eval`."""
+    if completions and (Path(completions).exists() or not Path(completions).parent.is_dir()):
+        raise InputError(f"Can't write {completions}. Give a new file in a folder that exists.")
     given = {"env": env, "policy": policy, "reward": reward}
-    return _scored(model, overrides or {}, given, trust, video)[1].summary()
+    scores = _scored(model, overrides or {}, given, trust, video)[1]
+    if completions:
+        write_completions(Path(completions), scores.completions)
+    return scores.summary()
 
 
 def compare(

@@ -15,7 +15,7 @@ from etude.core.console import say, show
 from etude.core.errors import InputError
 from etude.core.interfaces import Policy
 from etude.core.recipe import to_yaml
-from etude.core.scores import MEASURES, describe, rank
+from etude.core.scores import describe, measures, rank
 from etude.run import folder as run_folder
 from etude.run import plots, profile, resume, trackers
 from etude.run.fingerprint import arguments_fingerprint
@@ -23,6 +23,7 @@ from etude.run.job import Job
 from etude.run.learner import Trainer
 from etude.run.loop import Budget, Metrics, Position
 from etude.run.progress import ProgressDisplay
+from etude.run.samples import write_completions
 from etude.run.stopping import Deadline, Signals
 from etude.run.stored import Checkpoints
 
@@ -103,19 +104,22 @@ class Session:
         found = self.trainer.restore(folder, self.identity, fresh)
         compiled = ", compiled" if recipe.train.compile else ""
         self.say(f"Training {self.job.name} in {folder}, on device {recipe.device}{compiled}.")
-        history = folder
+        history, completions = folder, []
         if found:
             elsewhere = found[0].parent.absolute() != self.checkpoints.folder.absolute()
             history = self._restore(*found, branches=fresh or elsewhere)
         elif recipe.eval.episodes:
             scores = self.trainer.evaluate("test")
             self.record["before"] = {"eval": scores.summary(), "samples": scores.samples}
+            completions = scores.completions
             self.say(f"Before: {describe(scores.summary())}")
 
         if fresh:
             run_folder.set_aside(folder)
             self.fresh = False
         run_folder.mark(folder)
+        if completions:
+            write_completions(folder / "completions-before.jsonl", completions)
         self.checkpoints.set_aside_after(self.position.iteration)
         if self.budget.spent(self.position) < 1:
             (folder / "summary.json").unlink(missing_ok=True)
@@ -194,7 +198,7 @@ class Session:
         if best is None or rank(summary) > rank(best):
             self.trainer.save_model(self.folder / "best", self.card())
             self.record["best"] = {"iteration": self.position.iteration, **summary}
-        return {f"validation/{name}": summary[name] for name in MEASURES if name in summary}
+        return {f"validation/{name}": summary[name] for name in measures(summary)}
 
     def card(self) -> dict[str, Any]:
         return {
@@ -246,6 +250,9 @@ class Session:
         with contextlib.suppress(InputError):  # a branch without history or iterations of its own
             plots.plot([folder], folder / "curves.png")
             written.append(folder / "curves.png")
+        if scores and scores.completions:
+            write_completions(folder / "completions.jsonl", scores.completions)
+            written.append(folder / "completions.jsonl")
         if scores:
             before = self.record["before"]
             written.append(

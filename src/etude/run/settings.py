@@ -23,7 +23,7 @@ class TrainConfig(Config):
     iterations: PositiveInt | None = None
     """Or the budget in iterations. The one given last holds."""
     epochs: PositiveInt | None = None
-    """Or, for fine-tuning, in passes over the data."""
+    """Or, for fine-tuning, in passes over the data. auto is 20 for a robot and 3 for text."""
     max_time: str | None = None
     """Such as 3h50m: save and exit with status 75 before an iteration would overrun it."""
     checkpoint_every: PositiveInt | str = "15m"

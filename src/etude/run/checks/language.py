@@ -1,13 +1,16 @@
 """Checks of a batch of completions."""
 
+import itertools
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from etude.algorithms.advantages import all_equal_in_group
+from etude.backends.single import SingleBackend
 from etude.core.batch import Batch
 from etude.data.prompts import answers_of
 from etude.policies.packing import Tree
+from etude.run.checks import learning
 from etude.run.checks.finding import Finding, verdict
 
 
@@ -32,23 +35,8 @@ def check_completions(task: Any, batch: Batch) -> Iterator[Finding]:
         )
         yield Finding(f"sample {number}", "note", "\n" + textwrap.indent("\n".join(lines), "    "))
 
-    reward, equal = batch["reward"], all_equal_in_group(batch)
-    groups = len(reward) // size
-    constant = (
-        f"All {len(reward)} completions scored {reward[0]:g}. Compare `extracted` with `expected`."
-    )
-    yield verdict(
-        "rewards", constant if len(reward.unique()) == 1 else None, f"Mean {reward.mean():.3g}."
-    )
-    yield verdict(
-        "groups",
-        f"In each of {groups} groups all samples score the same, so every advantage is zero. Use "
-        "problems that the model sometimes solves, partial credit, a larger algorithm.group_size "
-        "or a higher rollout.temperature."
-        if equal.all()
-        else None,
-        f"{int((~equal).sum()) // size} of {groups} have rewards that differ.",
-    )
+    if task.rewarded:
+        yield from _check_rewards(batch, size)
     limit = f"rollout.max_new_tokens={task.recipe.rollout.max_new_tokens}"
     yield verdict(
         "length",
@@ -59,13 +47,55 @@ def check_completions(task: Any, batch: Batch) -> Iterator[Finding]:
     )
 
 
+def _check_rewards(batch: Batch, size: int) -> Iterator[Finding]:
+    reward, equal = batch["reward"], all_equal_in_group(batch)
+    groups = len(reward) // size
+    constant = (
+        f"All {len(reward)} completions scored {reward[0]:g}. Compare `extracted` with `expected`."
+    )
+    yield verdict(
+        "rewards", constant if len(reward.unique()) == 1 else None, f"Mean {reward.mean():.3g}."
+    )
+    if size == 1:
+        return
+    yield verdict(
+        "groups",
+        f"In each of {groups} groups all samples score the same, so every advantage is zero. Use "
+        "problems that the model sometimes solves, partial credit, a larger algorithm.group_size "
+        "or a higher rollout.temperature."
+        if equal.all()
+        else None,
+        f"{int((~equal).sum()) // size} of {groups} have rewards that differ.",
+    )
+
+
+def examine_examples(task: Any, backend: SingleBackend, loaded: int) -> Iterator[Finding]:
+    """Show what fine-tuning trains on, and check one minibatch."""
+    deck, decode = task.examples("train"), task.policy.tokenizer.decode
+    for index in range(min(3, len(deck))):
+        runs = itertools.groupby(zip(deck[index].tokens, deck[index].taught), lambda pair: pair[1])  # noqa: B905
+        pieces = ((taught, decode([token for token, _ in run])) for taught, run in runs)
+        text = "".join(f"[[{piece}]]" if taught else piece for taught, piece in pieces)
+        shown = f"The loss is on what stands in [[ ]].\n{textwrap.indent(text, '    ')}"
+        yield Finding(f"example {index + 1}", "note", shown)
+    config = task.recipe.algorithm
+    batch = task.build_source(config, range(min(config.minibatch_size, task.units()))).collect(0)
+    part = next(backend.micro_batches(backend.prepare(batch, 0.0)))
+    finding, activations = learning.check_gradients(backend, part)
+    yield finding
+    growth = max(1.0, deck.longest / sum(task.policy.costs(part)))
+    yield learning.estimate_memory(
+        backend, batch, loaded=loaded, batches=1, activations=activations * growth, generation=0
+    )
+
+
 def growth_at_worst(task: Any, micro_batch: Batch, rows: int) -> float:
     """Return how many times more tokens than this one the largest micro-batch can have."""
     prompts, lengths = _prompts(micro_batch), micro_batch["obs"]["length"].tolist()
     read = [
         tokens[: n - 1] for tokens, n in zip(micro_batch["action"].tolist(), lengths, strict=True)
     ]
-    longest = max(len(posed.tokens) for posed in task.posed("train"))
+    longest = task.posed("train").longest
     new_tokens = task.recipe.rollout.max_new_tokens
     if longest + new_tokens > task.policy.shared_up_to:
         padded = len(prompts) * max(len(p) + len(c) for p, c in zip(prompts, read, strict=True))
@@ -85,6 +115,6 @@ def generation_bytes(task: Any) -> int:
         * (getattr(config, "num_key_value_heads", None) or heads)
         * width
     )
-    tokens = max(len(posed.tokens) for posed in task.posed("train")) + rollout.max_new_tokens
+    tokens = task.posed("train").longest + rollout.max_new_tokens
     packed = task.policy.model.num_parameters() if task.runtime.device.type == "cpu" else 0
     return int(4 * (rollout.batch_size * tokens * per_token + packed))

@@ -71,8 +71,12 @@ def _examine(job: Job) -> Iterator[Finding]:
     if hasattr(recipe, "kind"):
         yield from embodied.examine(task, backend, loaded)
         return
+    if task.has_epochs:
+        yield from language.examine_examples(task, backend, loaded)
+        return
     if is_language:
         size, small = "prompts", _GROUPS
+        config = config.model_copy(update={"refills": 0})  # equal groups are to be seen
     else:
         yield from control.check_environment(task.factory)
         size, small = "rollout_steps", min(config.rollout_steps, _ROLLOUT_STEPS)

@@ -41,6 +41,7 @@ class Task(ABC):
     """The component that serves its rollouts: `env`, `reward`, or none."""
     units_key: str
     """The key that says how many units a batch has."""
+    usual_epochs: ClassVar[int] = 20
     has_epochs = False
     """Whether it learns from a data set, and so can turn `train.epochs` into steps."""
 

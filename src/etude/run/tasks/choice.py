@@ -1,10 +1,13 @@
 """Tells from a draft recipe which kind of task it is."""
 
+from pathlib import Path
+
 from etude.core import registry
 from etude.core.errors import InputError, require
 from etude.core.recipe import Draft
 from etude.run.stored import open_stored
 from etude.run.tasks.base import Task
+from etude.run.tasks.embodied import lineage
 
 _EMBODIED = {
     "policy.name": ("model", ("vla", "pi0", "pi05")),
@@ -13,8 +16,31 @@ _EMBODIED = {
 }
 
 
+def _fine_tunes_text(draft: Draft) -> bool:
+    """The recipe `sft` serves both kinds of task, so its data or its model decides."""
+    name, path, model = map(draft.lookup, ("policy.name", "data.path", "policy.model"))
+    if draft.values.get("algorithm.name") != "sft" or draft.lookup("env.id"):
+        return False
+    if name in ("lm", *_EMBODIED["policy.name"][1]):
+        return name == "lm"
+    if "rollout.engine" in draft.values or draft.lookup("data.task"):
+        return True
+    if path and (local := Path(path).expanduser()).exists():
+        return local.is_file() or (not (local / "meta").is_dir() and bool(model))
+    return bool(model) and not _acts(str(model)) and not lineage.published_keys(str(model))
+
+
+def _acts(model: str) -> bool:
+    try:
+        return "embodiment" in getattr(open_stored(model), "card", ())
+    except InputError:  # the task will say so, in its own words
+        return False
+
+
 def _is_embodied(draft: Draft, section: str) -> bool:
     values = draft.values
+    if "kind" not in values and _fine_tunes_text(draft):
+        return False
     if "kind" in values or any(
         values.get(key) in names and not registry.is_registered(kind, values[key])
         for key, (kind, names) in _EMBODIED.items()
@@ -24,10 +50,7 @@ def _is_embodied(draft: Draft, section: str) -> bool:
         of_other_tasks = ("data.path", "data.task", "algorithm.rollout_steps")
         return not any(map(values.get, of_other_tasks))
     if section == "env" and "policy.name" not in values and (model := draft.lookup("policy.model")):
-        try:
-            return "embodiment" in getattr(open_stored(model), "card", ())
-        except InputError:  # the task will say so, in its own words
-            return False
+        return _acts(model)
     return False
 
 
@@ -35,6 +58,8 @@ def task_class(draft: Draft) -> type[Task]:
     """Otherwise the section that was set first decides, so a stray key is reported as unknown."""
     sections = (key.split(".")[0] for key in draft.values)
     section = next((name for name in sections if name in ("env", "data")), "env")
+    if not draft.lookup("env.id") and any(map(draft.lookup, ("data.path", "data.task"))):
+        section = "data"  # the recipe `ppo` takes prompts too
     if _is_embodied(draft, section):
         from etude.run.tasks.embodied.task import EmbodiedTask
 
@@ -44,6 +69,6 @@ def task_class(draft: Draft) -> type[Task]:
 
         return ControlTask
     require("transformers", "llm")
-    from etude.run.tasks.language import LanguageTask
+    from etude.run.tasks.language.task import LanguageTask
 
     return LanguageTask

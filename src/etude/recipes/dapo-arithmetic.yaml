@@ -1,0 +1,7 @@
+# The sums of grpo-arithmetic, by DAPO.
+extends: grpo-arithmetic
+algorithm:
+  name: dapo
+  refills: 2
+train:
+  iterations: 30

@@ -1,0 +1,7 @@
+# The sums of grpo-arithmetic, by PPO with a critic.
+extends: grpo-arithmetic
+algorithm:
+  name: ppo
+  prompts: 16
+  group_size: 4
+  critic_lr: 2e-5

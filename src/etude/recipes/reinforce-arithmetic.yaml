@@ -1,0 +1,6 @@
+# The sums of grpo-arithmetic, by Reinforce++.
+extends: grpo-arithmetic
+algorithm:
+  name: reinforce++
+  prompts: 16
+  group_size: 4

@@ -1,0 +1,1 @@
+"""Learning to answer prompts with a language model."""

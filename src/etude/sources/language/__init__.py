@@ -1,0 +1,1 @@
+"""Batches of tokens: sampled answers, and examples to imitate."""

@@ -1,0 +1,64 @@
+"""Has the policy answer problems, and scores each answer while the others are generated."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from etude.core import timeline
+from etude.data.prompts import Problem
+from etude.engines.interface import Completion, Engine, Request, SamplingConfig
+from etude.policies.language import LanguagePolicy
+from etude.rewards.scorer import Reward, Scorer
+from etude.sources.language.posing import Posed
+
+
+@dataclass(frozen=True)
+class Attempt:
+    posed: Posed
+    completion: Completion
+    text: str
+    reward: Reward
+
+
+@dataclass(frozen=True)
+class Answerer:
+    """Call it inside a turn of its engine. Without a scorer, every reward is 0."""
+
+    policy: LanguagePolicy
+    engine: Engine
+    scorer: Scorer | None
+
+    def __call__(
+        self, problems: Sequence[Posed], keys: np.ndarray, config: SamplingConfig
+    ) -> list[Attempt]:
+        requests = [
+            Request(posed.tokens, key, posed.problem.images)
+            for posed, key in zip(problems, keys.tolist(), strict=True)
+        ]
+        if config.pipeline_stages > 1:
+            part = min(config.batch_size, -(-len(requests) // config.pipeline_stages))
+            config = config.model_copy(update={"batch_size": part})
+        pending = self.engine.submit(requests, config)
+        rows = {each: row for row, each in enumerate(pending)}
+        texts: dict[int, str] = {}
+
+        def cases() -> Iterator[tuple[str, Problem]]:
+            ended = self.engine.completed(pending)
+            for _ in pending:
+                with timeline.span("generate"):
+                    row = rows[next(ended)]
+                texts[row] = self.policy.decode(pending[row].result().tokens)
+                yield texts[row], problems[row].problem
+
+        try:
+            if self.scorer is None:
+                scored = [Reward(0.0, {}, None) for _ in cases()]
+            else:
+                scored = self.scorer.stream(cases())
+        finally:
+            self.engine.abort(pending)
+        rewards = dict(zip(texts, scored, strict=True))
+        return [
+            Attempt(problems[i], each.result(), texts[i], rewards[i]) for each, i in rows.items()
+        ]

@@ -1,0 +1,149 @@
+"""Turns problems into tokens, and deals them out in a new order each epoch."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from etude.core import seeds
+from etude.core.console import warn
+from etude.core.errors import InputError
+from etude.data.prompts import DataConfig, Problem, Prompt, for_model
+from etude.policies.conversation import earlier_replies, reply_tokens
+from etude.policies.language import LanguagePolicy, Messages
+
+_MEASURED, _MEASURED_WITH_IMAGES = 20_000, 2_000  # more would hold up the start
+_TRIES = 1000
+
+
+@dataclass(frozen=True)
+class Posed:
+    """A problem with the tokens of its prompt, or of its whole conversation."""
+
+    problem: Problem
+    tokens: list[int]
+    taught: Sequence[bool] = ()
+    """In a conversation, which tokens are the assistant's."""
+
+
+@dataclass(frozen=True)
+class Poser:
+    policy: LanguagePolicy
+    data: DataConfig
+
+    @property
+    def _chat(self) -> bool:
+        return self.data.chat and self.policy.tokenizer.chat_template is not None
+
+    def _messages(self, problem: Problem) -> Messages:
+        messages: Any = for_model(problem.prompt, self.data.system_prompt, chat=True)
+        tools = problem.row.get("tools")
+        offered = isinstance(tools, list) and tools and all(isinstance(t, dict) for t in tools)
+        return [messages[0] | {"tools": tools}, *messages[1:]] if offered else messages
+
+    def _spoken(self, messages: Messages) -> Prompt:
+        return messages if self._chat else for_model(messages, None, chat=False)
+
+    def _tokens(self, problem: Problem) -> list[int]:
+        if problem.images and not self.policy.sight:
+            raise InputError(
+                "it has an image, and the model reads only text. Use a vision-language model, "
+                "such as Qwen/Qwen2.5-VL-3B-Instruct."
+            )
+        if not (tokens := self.policy.encode(self._spoken(self._messages(problem)))):
+            raise InputError("the prompt has no tokens. Give it some text.")
+        return tokens
+
+    def prompt(self, problem: Problem) -> Posed:
+        tokens, sight = self._tokens(problem), self.policy.sight
+        return Posed(problem, sight.expand(tokens, problem.images) if sight else tokens)
+
+    def conversation(self, problem: Problem) -> Posed:
+        """Return the prompt as it is posed in sampling, followed by the row's reply."""
+        assert problem.reply is not None
+        policy, tokens, messages = self.policy, self._tokens(problem), self._messages(problem)
+        render = policy.render if self._chat else lambda turns: str(self._spoken(turns))
+        taught = earlier_replies(policy, messages, render, len(tokens))
+        if policy.sight:
+            repeats = policy.sight.repeats(tokens, problem.images)
+            tokens, taught = (np.repeat(x, repeats).tolist() for x in (tokens, taught))
+        reply = reply_tokens(policy, self._spoken(messages), problem.reply)
+        return Posed(problem, tokens + reply, [False, *taught[1:], *[True] * len(reply)])
+
+
+@functools.lru_cache(maxsize=16)
+def _order(key: int, size: int) -> np.ndarray:
+    return np.argsort(seeds.keys(key, np.arange(size)))
+
+
+class Deck(Sequence[Posed]):
+    """The problems of one split that fit the limit. The others are dropped and counted, never cut.
+
+    A large training split is not measured beforehand. Its long problems go as they are drawn.
+
+    Attributes:
+        longest: How many tokens a problem can have.
+        dropped: How many were dropped in drawing.
+    """
+
+    def __init__(
+        self, problems: Sequence[Problem], pose: Callable[[Problem], Posed], limit: int, split: str
+    ) -> None:
+        self.problems, self.pose, self.limit, self.split = problems, pose, limit, split
+        self._fitting: Sequence[int] = range(len(problems))
+        self.longest, self.dropped = limit, 0
+        most = _MEASURED_WITH_IMAGES if problems and problems[0].images else _MEASURED
+        self.measured = split != "train" or len(problems) <= most
+        lengths = [len(posed.tokens) for posed in itertools.islice(self, self._measures())]
+        self.longest = min(limit, max(lengths, default=0))
+        if self.measured and (long := [i for i, length in enumerate(lengths) if length > limit]):
+            message = self._dropping(f"{len(long)} of {len(problems)}", self[long[0]])
+            if len(long) == len(problems):
+                raise InputError(message)
+            warn(message)
+            self._fitting = [i for i, length in enumerate(lengths) if length <= limit]
+
+    def _measures(self) -> int:
+        return len(self.problems) if self.measured else 100
+
+    def _dropping(self, count: str, example: Posed) -> str:
+        what = "examples" if example.taught else "prompts"
+        return (
+            f"{count} {self.split} {what} are over {self.limit} tokens and are dropped; "
+            f"{example.problem.where} has {len(example.tokens)}. The limit comes from "
+            "data.max_prompt_tokens, or from the model's length"
+            + ("." if example.taught else " less rollout.max_new_tokens.")
+        )
+
+    def __len__(self) -> int:
+        return len(self._fitting)
+
+    def __getitem__(self, index: int) -> Posed:  # type: ignore[override]
+        problem = self.problems[self._fitting[index]]
+        try:
+            return self.pose(problem)
+        except InputError as error:
+            raise InputError(f"{problem.where}: {error}") from None
+
+    def draw(self, seed: int, number: int, refill: int = 0) -> Posed:
+        """Return the `number`-th problem of a run. Each `refill` has an order of its own."""
+        epoch, place = divmod(number, len(self))
+        key = seeds.key(seed, "prompts", epoch, *([refill] if refill else []))
+        index = int(_order(key, len(self))[place])
+        for attempt in range(_TRIES):
+            if len((posed := self[index]).tokens) <= self.limit:
+                return posed
+            if not self.dropped:
+                warn(self._dropping("Some", posed) + " The metric `dropped` counts them.")
+            self.dropped += 1
+            index = seeds.key(key, place, attempt) % len(self)
+        raise InputError(self._dropping("Nearly all", posed))
+
+
+def with_images_of(posed: Posed, other: Posed, pose: Callable[[Problem], Posed]) -> Posed:
+    """Return a problem that shows another's images, as many as it had."""
+    images = itertools.cycle(other.problem.images or posed.problem.images)
+    shown = tuple(itertools.islice(images, len(posed.problem.images)))
+    return pose(replace(posed.problem, images=shown))
