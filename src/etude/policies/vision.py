@@ -4,7 +4,6 @@ Each patch of image number i stands in a sequence as the token -1 - i. So whatev
 tokens shares equal images too, and a placeholder that the model itself wrote stays plain text.
 """
 
-import functools
 import io
 import itertools
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from etude.policies.packing import Tokens, Tree
 
 FAMILIES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 Images = Sequence[bytes]
+_KEPT_BYTES = 2**29  # an image is needed for its size, in sampling and in each update
 
 
 class Sight:
@@ -27,10 +27,29 @@ class Sight:
     def __init__(self, processor: Any, config: Any) -> None:
         self.processor, self.token = processor, int(config.image_token_id)
         self.merge = int(config.vision_config.spatial_merge_size)
+        self._recent: dict[bytes, tuple[Tensor, Tensor]] = {}
+        self._held = 0
 
     def patches(self, file: bytes) -> tuple[Tensor, Tensor]:
         """Return an image's [patches, values] and its [1, 3] grid."""
-        return _patches(self, file)
+        if (made := self._recent.get(file)) is None:
+            if self._held > _KEPT_BYTES:
+                self._recent, self._held = {}, 0
+            made = self._recent[file] = self._cut(file)
+            self._held += len(file) + made[0].nbytes
+        return made
+
+    def _cut(self, file: bytes) -> tuple[Tensor, Tensor]:
+        images, operations = require("PIL.Image", "llm"), require("PIL.ImageOps", "llm")
+        try:
+            upright = operations.exif_transpose(images.open(io.BytesIO(file))).convert("RGBA")
+            # What is transparent is often black too, as are the lines of a diagram.
+            flat = images.alpha_composite(images.new("RGBA", upright.size, "white"), upright)
+            made = self.processor(images=[flat.convert("RGB")], return_tensors="pt")
+        except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
+            reason = "it is no image file" if "identify" in str(error) else first_line(error)
+            raise InputError(f"an image can't be read ({reason}). Save it as PNG.") from None
+        return made["pixel_values"], made["image_grid_thw"]
 
     def shape(self, file: bytes) -> tuple[int, int]:
         """Return the rows and columns of tokens that an image becomes."""
@@ -52,18 +71,6 @@ class Sight:
 
     def __deepcopy__(self, memo: Any) -> "Sight":
         return self
-
-
-@functools.lru_cache(maxsize=64)
-def _patches(sight: Sight, file: bytes) -> tuple[Tensor, Tensor]:
-    images, operations = require("PIL.Image", "llm"), require("PIL.ImageOps", "llm")
-    try:
-        upright = operations.exif_transpose(images.open(io.BytesIO(file)))
-        made = sight.processor(images=[upright.convert("RGB")], return_tensors="pt")
-    except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
-        reason = "it is no image file" if "identify" in str(error) else first_line(error)
-        raise InputError(f"an image can't be read ({reason}). Save it as PNG or JPEG.") from None
-    return made["pixel_values"], made["image_grid_thw"]
 
 
 class Album:
