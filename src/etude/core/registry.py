@@ -52,6 +52,13 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "exact": "etude.rewards.verifiers:exact",
         "math": "etude.rewards.verifiers:math",
         "task": "etude.rewards.verifiers:task",
+        "choice": "etude.rewards.choice:Choice",
+        "f1": "etude.rewards.verifiers:f1",
+        "format": "etude.rewards.form:Format",
+        "length": "etude.rewards.form:Length",
+        "model": "etude.rewards.model:RewardModel",
+        "http": "etude.rewards.services:Service",
+        "judge": "etude.rewards.services:Judged",
     },
 }
 # A user may have registered any later name before it was built in, so theirs comes first.

@@ -1,13 +1,8 @@
 """Asks a model behind an OpenAI-compatible chat endpoint for a verdict."""
 
 import base64
-import http.client
 import json
-import os
 import re
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,10 +13,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from etude.core.config import Config
 from etude.core.console import warn
-from etude.core.errors import EtudeError, InputError, first_line
+from etude.core.errors import InputError
+from etude.rewards.endpoint import Endpoint, is_url
 
 KEY_VARIABLE = "ETUDE_JUDGE_API_KEY"
-_PASSING = (408, 409, 429)
 
 
 class JudgeConfig(Config):
@@ -39,13 +34,6 @@ class JudgeConfig(Config):
     """How often a question is asked again if the server fails or is busy."""
 
 
-class _Direct(urllib.request.HTTPRedirectHandler):
-    """A redirect would take the key to a host that the recipe did not name."""
-
-    def redirect_request(self, *_: Any) -> None:
-        return None
-
-
 def picture(image: np.ndarray) -> dict[str, Any]:
     """Return an image as a part of a message."""
     encoded = base64.b64encode(imageio.imwrite("<bytes>", image, extension=".png")).decode()
@@ -61,42 +49,24 @@ def verdict(reply: str) -> bool | None:
 
 class Judge:
     def __init__(self, config: JudgeConfig) -> None:
-        if not (config.model and re.match(r"https?://[^/\s]", config.url or "")):
+        if not (config.model and is_url(config.url)):
             raise InputError(
                 "A judge needs reward.url, such as http://localhost:8000/v1, and reward.model, the "
                 f"name that the server gives it. Put a key, if it wants one, in {KEY_VARIABLE}."
             )
-        self.config, self._opener = config, urllib.request.build_opener(_Direct)
         base = str(config.url).rstrip("/").removesuffix("/chat/completions")
-        self._url, self._warned = f"{base}/chat/completions", False
+        self.config, self._warned = config, False
+        self.endpoint = Endpoint(
+            "judge", f"{base}/chat/completions", KEY_VARIABLE, config.timeout, config.retries
+        )
 
     def ask(self, content: Sequence[dict[str, Any]]) -> str:
         """Return the reply to one user's message."""
         message = {"role": "user", "content": content}
         body = {"model": self.config.model, "messages": [message], "temperature": 0}
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get(KEY_VARIABLE):
-            headers["Authorization"] = f"Bearer {key.strip()}"
-        request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
-        for attempt in range(self.config.retries + 1):
-            time.sleep(0.25 * (2**attempt - 1))
-            try:
-                with self._opener.open(request, timeout=self.config.timeout) as response:
-                    return str(json.load(response)["choices"][0]["message"]["content"] or "")
-            except urllib.error.HTTPError as error:
-                reason = f"status {error.code}: {error.read(300).decode(errors='replace').strip()}"
-                if error.code < 500 and error.code not in _PASSING:
-                    raise InputError(
-                        f"The judge at {self._url} refused the question ({reason}). Check "
-                        f"reward.url, reward.model and {KEY_VARIABLE}."
-                    ) from None
-            except (OSError, http.client.HTTPException) as error:
-                reason = first_line(error)
-            except (ValueError, LookupError, TypeError):
-                reason = "its reply is no chat completion"
-        raise EtudeError(
-            f"The judge at {self._url} gave no answer in {attempt + 1} tries ({reason}). Start it "
-            "or check reward.url; the same command then resumes."
+        return self.endpoint.post(
+            json.dumps(body).encode(),
+            lambda reply: str(reply["choices"][0]["message"]["content"] or ""),
         )
 
     def decide(self, questions: Iterable[Sequence[dict[str, Any]]]) -> list[bool]:

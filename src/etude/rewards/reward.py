@@ -9,6 +9,14 @@ from etude.core.errors import EtudeError
 from etude.rewards.config import RewardConfig
 
 
+class NoScore(EtudeError):
+    """One completion can't be scored. Others may well be."""
+
+
+class NoAnswer(NoScore):
+    """It ran out of time or reached no server, which is slow to find out again and again."""
+
+
 @dataclass(frozen=True)
 class Reward:
     total: float

@@ -1,23 +1,24 @@
-"""The built-in rewards. They are called as a user's function is."""
+"""Rewards that compare with a right answer. They are called as a user's function is."""
 
 import functools
 import logging
 import re
-import threading
+from collections import Counter
 from collections.abc import Hashable
 from decimal import Decimal
+from string import punctuation
 from typing import Any
+from unicodedata import category
 
-from etude.core.console import warn
-from etude.core.errors import InputError, require
+from etude.core.errors import require
 from etude.data.prompts import answers_of
 from etude.rewards.extract import NUMBER
-from etude.rewards.reward import Reward
+from etude.rewards.reward import NoScore, Reward
 
 Verdict = dict[str, float]
 
 
-def _verdict(right: bool) -> Verdict:
+def verdict(right: bool) -> Verdict:
     return {"reward": float(right), "success": float(right)}
 
 
@@ -34,20 +35,38 @@ def vote_key(reward: Reward) -> Hashable | None:
     return _plain(letter[1] if letter else text) if text else None
 
 
+def _references(row: dict[str, Any]) -> list[str]:
+    if not (answers := answers_of(row)):
+        raise NoScore("The row has no answer to compare with.")
+    return answers
+
+
 def exact(completion: str, row: dict[str, Any], extracted: str | None) -> Verdict:
     """1 if the answer is a right one, but for case, spacing, a full stop or a number's spelling."""
-    return _verdict(extracted is not None and _plain(extracted) in map(_plain, answers_of(row)))
+    references = _references(row)
+    return verdict(extracted is not None and _plain(extracted) in map(_plain, references))
 
 
-def _time_limit() -> int | None:
-    """math-verify keeps time by a signal, which only the main thread can take."""
-    return 5 if threading.current_thread() is threading.main_thread() else None
+def _words(text: str) -> Counter[str]:
+    kept = (c for c in text.casefold() if not (c in punctuation or category(c).startswith("P")))
+    words = "".join(kept).split()
+    return Counter([word for word in words if word not in ("a", "an", "the")] or words)
+
+
+def f1(completion: str, row: dict[str, Any], extracted: str | None) -> Verdict:
+    """The best overlap in words with a right answer, as SQuAD counts it (arXiv:1606.05250)."""
+    found = _words(extracted or "")
+    score = max(
+        2 * (found & wanted).total() / max(1, found.total() + wanted.total())
+        for wanted in map(_words, _references(row))
+    )
+    return {"reward": score, "success": float(score == 1)}
 
 
 def _parse(text: str) -> list[Any]:
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     parsed = require("math_verify", "math").parse(
-        text, fallback_mode="no_fallback", parsing_timeout=_time_limit()
+        text, fallback_mode="no_fallback", parsing_timeout=None
     )
     return list(parsed)
 
@@ -60,17 +79,20 @@ def parse_reference(answer: str) -> list[Any]:
 
 
 def math(completion: str, row: dict[str, Any], extracted: str | None) -> Verdict:
-    """1 if math-verify finds the answer equal to a right one. What doesn't parse equals nothing."""
-    references = [parsed for answer in answers_of(row) if (parsed := parse_reference(answer))]
+    """1 if math-verify finds the answer equal to a right one. What doesn't parse equals nothing.
+
+    It may never return, so `maths.Math` calls it in a process that can be ended.
+    """
+    references = [parsed for answer in _references(row) if (parsed := parse_reference(answer))]
     if not references:
-        warn(f"The answer {row['answer']!r} to {row['prompt']!r:.80} is not maths, so it scores 0.")
-    if extracted is None or not references:
-        return _verdict(False)
+        raise NoScore(f"math-verify can't parse the answer {answers_of(row)[0]!r:.200}.")
+    if extracted is None:
+        return verdict(False)
     # A bare expression is read as a reference is. In prose, math-verify looks for the answer.
     bare = not re.search(r"(?<![\\A-Za-z])[A-Za-z]{3}|\n", extracted)
     found = (bare and parse_reference(extracted)) or _parse(extracted)
-    verify = functools.partial(require("math_verify", "math").verify, timeout_seconds=_time_limit())
-    return _verdict(bool(found) and any(verify(reference, found) for reference in references))
+    verify = functools.partial(require("math_verify", "math").verify, timeout_seconds=None)
+    return verdict(bool(found) and any(verify(reference, found) for reference in references))
 
 
 def task(completion: str, row: dict[str, Any], extracted: str | None) -> Verdict:
@@ -82,25 +104,3 @@ def task(completion: str, row: dict[str, Any], extracted: str | None) -> Verdict
 @functools.cache
 def _task_scorer(name: str) -> Any:
     return require("reasoning_gym", "tasks").get_score_answer_fn(name)
-
-
-def require_usable(function: Any, rows: list[tuple[str, dict[str, Any]]], generated: bool) -> None:
-    """Refuse, before training, the rows that a built-in reward can't score."""
-    slow_parses = 200  # each takes milliseconds; later rows are reported when they come up
-    if function is math:
-        require("math_verify", "math")
-    if function is task and not generated:  # some scorers evaluate a row's text as Python
-        raise InputError("reward.name=task goes with data.task. For a file, use exact or math.")
-    for where, row in rows if function in (exact, math) else ():
-        if not (answers := answers_of(row)):
-            raise InputError(
-                f"{where} has no answer to compare with. Fill it in, set data.answer_key (the "
-                f"columns are {', '.join(row)}), or use a reward function of your own."
-            )
-        if function is math and slow_parses and not NUMBER.fullmatch(answers[0]):
-            slow_parses -= 1
-            if not any(map(parse_reference, answers)):
-                raise InputError(
-                    f"{where}: math-verify can't parse the answer {answers[0]!r}. Correct it, or "
-                    "use reward.name=exact."
-                )
