@@ -36,7 +36,8 @@ def find_encoding(opened: Callable[[], IO[bytes]]) -> str | None:
         decoder, block, plain = codecs.getincrementaldecoder("utf-8")(), start, True
         try:
             while block:
-                plain &= decoder.decode(block).isascii()
+                if not block.isascii() or decoder.getstate()[0]:
+                    plain &= decoder.decode(block).isascii()
                 block = file.read(2**20)
             decoder.decode(b"", final=True)
         except UnicodeDecodeError as error:

@@ -60,8 +60,12 @@ def _spans_lines(path: Path, start: str, known: Collection[str]) -> bool:
         only = json.loads(line)
     except (ValueError, RecursionError):
         return suffix_of(path) == ".json"
-    prompts = (cell for name, cell in only.items() if name.strip().lower() in known)
-    return all(isinstance(cell, dict) for cell in prompts)
+    cells = [cell for name, cell in only.items() if name.strip().lower() in known]
+    return not any(map(_is_text_or_messages, cells))
+
+
+def _is_text_or_messages(cell: object) -> bool:
+    return isinstance(cell, str) or (isinstance(cell, list) and dict in map(type, cell))
 
 
 def is_lines_or_parquet(path: Path) -> bool:

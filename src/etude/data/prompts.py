@@ -1,19 +1,15 @@
 """Problems for a language model: what the rest of Etude uses of `problems/`."""
 
-from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
-from etude.core.seeds import Split
 from etude.data.problems.cells import answers_of
 from etude.data.problems.config import DataConfig
-from etude.data.problems.digests import digest
 from etude.data.problems.layout import find_layout
-from etude.data.problems.messages import Prompt, as_messages
+from etude.data.problems.messages import Prompt
 from etude.data.problems.reader import Problem, Reader
 from etude.data.problems.splits import (
     Splits,
     absolute_paths,
-    held_out_counts,
     is_lone_file,
     load_splits,
 )
@@ -46,27 +42,3 @@ def problem_of(row: dict[str, Any], config: DataConfig) -> Problem:
 def prompt_of(row: dict[str, Any], key: str | None) -> Prompt:
     """Return the prompt of a single row, from the column `key` or a usual one."""
     return problem_of(row, DataConfig(prompt_key=key)).prompt
-
-
-def load_problems(config: DataConfig) -> list[Problem]:
-    splits = load_splits(config.model_copy(update={"held_out": 0}))
-    return list(splits["train"])
-
-
-def fingerprint(problems: Iterable[Problem]) -> str:
-    return digest([digest(problem.row) for problem in problems])
-
-
-def split_problems(
-    problems: list[Problem], held_out: float | Literal["all"]
-) -> dict[Split, list[Problem]]:
-    ids = [digest(as_messages(problem.row["prompt"])) for problem in problems]
-    first = dict(zip(reversed(ids), reversed(problems), strict=True))
-    order = sorted(first)
-    test, validation = held_out_counts(len(order), held_out)
-    kept_back = set(order[: test + validation])
-    return {
-        "train": [p for p, id_ in zip(problems, ids, strict=True) if id_ not in kept_back],
-        "validation": [first[id_] for id_ in order[test : test + validation]],
-        "test": [first[id_] for id_ in order[:test]],
-    }

@@ -20,7 +20,7 @@ _FIRST_ANSWERS = (
 )
 _ANSWERS = (*_FIRST_ANSWERS, "correct_answer", "answerkey")
 _REPLIES = ("messages", "conversations", "completion", "chosen", "output", "response", "solution")
-_IMAGES = ("images", "image", "image_path", "image_paths", "image_url", "file_name")
+IMAGES = ("images", "image", "image_path", "image_paths", "image_url")
 _CHOICES = ("choices", "options")
 
 
@@ -41,6 +41,10 @@ class Layout:
     choices: tuple[str, ...]
     readings: tuple[str, ...]
     """The ways in which an answer may name its choice."""
+
+    @property
+    def is_sharegpt(self) -> bool:
+        return self.prompt.lower().startswith("conversation")
 
 
 def known_columns(config: DataConfig) -> set[str]:
@@ -104,8 +108,7 @@ def find_layout(
 
     images = columns.given("image_keys", config.image_keys)
     if config.image_keys is None:
-        images = columns.find(_IMAGES, lambda x: any(map(pictures.is_image, pictures.images_in(x))))
-        images = images[:1]
+        images = columns.find(IMAGES, pictures.holds_images)[:1]
     options = columns.given("choice_keys", config.choice_keys)
     if config.choice_keys is None:
         options = _choices(columns)

@@ -23,8 +23,12 @@ def images_in(value: Any) -> list[Any]:
     return [image for image in listed if not is_empty(image)]
 
 
-def is_image(value: Any) -> bool:
+def holds_images(value: Any) -> bool:
     """A column named `image` may as well hold a container's name."""
+    return any(map(_is_image, images_in(value)))
+
+
+def _is_image(value: Any) -> bool:
     if isinstance(value, str):
         return value.startswith(_BASE64) or bool(_NAMED.search(value.strip()))
     if isinstance(value, dict):

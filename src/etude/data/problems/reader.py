@@ -11,9 +11,9 @@ from etude.core.errors import InputError
 from etude.data.problems import choices, messages, wording
 from etude.data.problems.cells import MISSING, cell, is_empty, number_text, spreadsheet_answer
 from etude.data.problems.config import DataConfig
-from etude.data.problems.layout import Layout
+from etude.data.problems.layout import IMAGES, Layout
 from etude.data.problems.messages import Message, Prompt, as_messages
-from etude.data.problems.pictures import Pictures, images_in
+from etude.data.problems.pictures import Pictures, holds_images, images_in
 from etude.data.rows.csv_files import CsvRows, parse_literal
 from etude.data.rows.table import Chunk, Row
 
@@ -56,7 +56,7 @@ class Reader:
         layout, reply = self.layout, None
         inline: list[Any] = []
         value = cell(row, layout.prompt)
-        if isinstance(value, str) and layout.prompt.lower().startswith("conversation"):
+        if isinstance(value, str) and layout.is_sharegpt:
             value = parse_literal(value)
         prompt = messages.read_turns(value, layout.prompt, inline)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
@@ -98,6 +98,10 @@ class Reader:
         padded = chunk is not None and chunk.pads_with_nulls
         row = raw | {k.strip().lower(): v for k, v in raw.items() if k.strip().lower() not in raw}
         row["prompt"] = question.prompt
+        if not self.layout.images and self.config.image_keys is None:
+            for key in row.keys() & IMAGES:
+                if holds_images(row[key]):
+                    raise InputError(f"no earlier row has an image. Set data.image_keys={key}.")
         if (answer := self._answer(raw, question, chunk)) is not MISSING:
             row["answer"] = answer
         if question.choices:
@@ -114,6 +118,8 @@ class Reader:
                 prompt = [messages.with_parsed_calls(message, padded) for message in prompt]
             if self.is_imitated(raw):
                 prompt, reply = self._reply(raw, question, prompt, answer, padded)
+        if self.replies and reply and is_empty(reply["content"]) and not reply.get("tool_calls"):
+            raise InputError("the assistant's last turn is empty. Fill it in, or remove the row.")
         if answer is MISSING and reply and reply["content"]:
             row["answer"] = reply["content"]
         prompt = self._worded(prompt, question, row)

@@ -82,15 +82,15 @@ class Source:
     def _skim(self, chunks: Iterator[Chunk]) -> tuple[bytearray, str]:
         ids, content = bytearray(), hashlib.sha256()
         for chunk in chunks:
-            found: list[Any] = digests.quick_digests(chunk, self._reader.layout)
-            for index, row in enumerate(chunk.rows() if None in found else ()):
-                if found[index] is None:
-                    with _located(chunk, index):
-                        found[index] = self._reader.question(row, chunk).digest()
-            ids += b"".join(found)
+            ids += b"".join(digests.quick_digests(chunk, self._reader.layout) or self._hash(chunk))
             content.update(chunk.content())
         content.update(ids)
         return ids, content.hexdigest()
+
+    def _hash(self, chunk: Chunk) -> Iterator[bytes]:
+        for index, row in enumerate(chunk.rows()):
+            with _located(chunk, index):
+                yield self._reader.question(row, chunk).digest()
 
     def _imitated(self) -> Any:
         if (label := self._reader.layout.label) is None:

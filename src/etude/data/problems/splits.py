@@ -56,15 +56,15 @@ class Splits:
                 self._sides[split] = Problems((given, np.sort(first)))
                 taken = np.concatenate([taken, ids])
         main = sources["train"]
-        if shared := int(np.isin(main.ids[main.usable], taken).sum()):
+        if shared := int(_among(main.ids[main.usable], taken).sum()):
             warn(f"{shared} training rows have a prompt that is held out, and are left out.")
         ids, first = _distinct(main, taken)
-        test, validation = held_out_counts(len(ids), held_out, "test" in sources)
+        test, validation = _held_out_counts(len(ids), held_out, "test" in sources)
         validation *= "validation" not in sources
         self._sides.setdefault("test", Problems((main, first[:test])))
         self._sides.setdefault("validation", Problems((main, first[test : test + validation])))
         taken = np.concatenate([taken, ids[: test + validation]])
-        self._sides["train"] = Problems((main, main.usable[~np.isin(main.ids[main.usable], taken)]))
+        self._sides["train"] = Problems((main, main.usable[~_among(main.ids[main.usable], taken)]))
 
     def __getitem__(self, split: Split) -> Sequence[Problem]:
         return self._sides[split]
@@ -82,13 +82,21 @@ class Splits:
 
 def _distinct(source: Source, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the prompts that are not taken in the order of their hashes, and their first rows."""
-    ids, first = np.unique(source.ids[source.usable], return_index=True)
-    free = ~np.isin(ids, taken)
-    return ids[free], source.usable[first[free]]
+    rows = source.usable[~_among(source.ids[source.usable], taken)]
+    rows = rows[source.ids[rows].argsort()]  # np.unique's stable sort takes four times as long
+    ids = source.ids[rows]
+    starts = np.flatnonzero(np.diff(ids, prepend=~ids[:1]))
+    return ids[starts], np.minimum.reduceat(rows, starts)
 
 
-def held_out_counts(
-    prompts: int, held_out: float | Literal["all"], has_test: bool = False
+def _among(ids: np.ndarray, few: np.ndarray) -> np.ndarray:
+    if not len(few := np.sort(few)):
+        return np.zeros(len(ids), bool)
+    return few[few.searchsorted(ids) % len(few)] == ids
+
+
+def _held_out_counts(
+    prompts: int, held_out: float | Literal["all"], has_test: bool
 ) -> tuple[int, int]:
     """Return how many prompts are held out to test, and to validate."""
     if held_out == "all":

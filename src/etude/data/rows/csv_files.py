@@ -33,7 +33,7 @@ class CsvRows(Chunk):
 
     def columns(self, names: Sequence[str]) -> list[list[Any]]:
         return [
-            [_cell(name, text) if text[:1] == "[" else text for text in self.cells[name]]
+            [text if text[:1] != "[" else _cell(name, text) for text in self.cells[name]]
             if name in self.cells
             else [None] * len(self)
             for name in names

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from etude.core.console import warn
+from etude.core.console import say, warn
 from etude.core.errors import InputError, first_line, suggest
 from etude.core.seeds import Split
 from etude.core.text import read_text
@@ -92,6 +92,9 @@ def files_in(folder: Path, subset: str | None, name: str) -> Files:
     files: Files = {}
     for file, split in splits.items():
         files.setdefault(split or "train", []).append(folder / file)
+    if len(files) > 1:
+        sides = ", ".join(f"{split} from {paths[0].name}" for split, paths in files.items())
+        say(f"{name} has splits of its own: {sides}.")
     return files
 
 

@@ -27,14 +27,15 @@ class JsonRows(Chunk):
     text: str
     """One row on each line, or rows with commas between them."""
 
+    def parsed_at_once(self) -> list[Row] | None:
+        rows = _quickly(self.text.replace("\n", ",") if self.unit == "line" else self.text)
+        return rows if rows and len(rows) == len(self) else None
+
     @functools.cached_property
     def parsed(self) -> list[Row]:
-        lines = self.unit == "line"
-        if (rows := _quickly(self.text.replace("\n", ",\n") if lines else self.text)) and len(
-            rows
-        ) == len(self):
+        if rows := self.parsed_at_once():
             return rows
-        if not lines:
+        if self.unit != "line":
             return json.loads(f"[{self.text}]")
         # Not splitlines(): JSON text may hold U+2028 and its kin unescaped.
         return [_parse_line(line, self.where(i)) for i, line in enumerate(self.text.split("\n"))]
@@ -93,14 +94,15 @@ def _as_row(value: Any, where: str) -> Row:
 
 
 def read_lines(path: Path, pieces: Iterator[str]) -> Iterator[Chunk]:
-    for first, block in whole_lines(path, pieces):
-        count = block.count("\n")
-        if block[0] == "{" and block.endswith("}\n") and block.count("}\n{") == count - 1:
-            yield JsonRows(str(path), "line", range(first, first + count), len(block), block[:-1])
+    for span, block in whole_lines(path, pieces):
+        chunk = JsonRows(str(path), "line", span, len(block), block[:-1])
+        if rows := chunk.parsed_at_once():
+            chunk.parsed = rows
+            yield chunk
             continue
         # Files that were joined with `cat` have byte-order marks in the middle.
         lines = [line.strip().strip("\ufeff\x1a") for line in block.split("\n")]
-        if numbers := [number for number, line in enumerate(lines, first) if line]:
+        if numbers := [number for number, line in enumerate(lines, span.start) if line]:
             yield JsonRows(str(path), "line", numbers, len(block), "\n".join(filter(None, lines)))
 
 
@@ -210,7 +212,7 @@ def read_objects(path: Path, pieces: Iterator[str]) -> Iterator[Chunk]:
         value, text = stream.value()
         rows = [_as_row(value, where)]
         if not count and not stream.peek():
-            rows = rows_within(value, where) or rows
+            rows = _rows_within(value, where) or rows
         for start in range(0, len(rows), _BATCH):
             part = rows[start : start + _BATCH]
             numbers = range(count + 1, count + len(part) + 1)
@@ -218,8 +220,12 @@ def read_objects(path: Path, pieces: Iterator[str]) -> Iterator[Chunk]:
             count += len(part)
 
 
-def rows_within(whole: Row, where: str) -> list[Row] | None:
-    """Return the rows of {"data": [...]}, of columns as pandas writes them, or of rows by id."""
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list) and not any(isinstance(item, dict) for item in value)
+
+
+def _rows_within(whole: Row, where: str) -> list[Row] | None:
+    """Return the rows of {"data": [...]}, of an object of columns, or of one of rows by id."""
     lists = [
         name
         for name, value in whole.items()
@@ -236,6 +242,8 @@ def rows_within(whole: Row, where: str) -> list[Row] | None:
     if lists:
         return whole[lists[0]]
     values = list(whole.values())
+    if values and all(_is_column(value) and len(value) == len(values[0]) for value in values):
+        return [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)]
     if not values or not all(isinstance(value, dict) for value in values):
         return None
     if all(key.isdigit() for key in values[0]):

@@ -36,7 +36,11 @@ def _download(name: str, subset: str | None) -> Path:
     """Fetch the card, and then only the files of the subset. Offline, the cache serves."""
     card = _snapshot(name, ["README.md"])
     if declared := declared_patterns(card, subset, name):
-        return _snapshot(name, [pattern.replace("**/", "*") for _, pattern in declared])
+        patterns = [pattern.replace("**/", "*") for _, pattern in declared]
+        folder = _snapshot(name, patterns)
+        if any(folder.rglob("*.parquet")):
+            return folder
+        return _snapshot(name, [*patterns, "*.png", "*.jpg", "*.jpeg", "*.webp"])  # rows name them
     return _snapshot(name, [f"{subset}/*" if subset else "*"])
 
 

@@ -1,6 +1,7 @@
 """Keeps the rows of a source of any size, in chunks that are decoded when they are asked for."""
 
 import bisect
+import io
 import pickle
 import tempfile
 import threading
@@ -59,6 +60,13 @@ class Listed(Chunk):
         return self.listed
 
 
+def _packed(chunk: Chunk) -> bytes:
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.fast = True  # rows hold no cycles, so no text need be remembered
+    pickler.dump(chunk)
+    return file.getvalue()
+
+
 class Table:
     """A private copy of the rows, so that a file may change or vanish while a run goes on."""
 
@@ -78,7 +86,7 @@ class Table:
         return self._starts[-1]
 
     def add(self, chunk: Chunk) -> Chunk:
-        self._chunks.append(self._write(pickle.dumps(chunk)) if chunk.size else chunk)
+        self._chunks.append(self._write(_packed(chunk)) if chunk.size else chunk)
         self._starts.append(len(self) + len(chunk))
         self.size += chunk.size
         return chunk

@@ -37,7 +37,8 @@ def read_pieces(path: Path, encoding: str | None) -> Iterator[str]:
             while piece := file.read(PIECE):
                 if "\0" in piece:
                     raise InputError(
-                        f"{path} is binary. Give JSON Lines, JSON, Parquet, CSV or TSV."
+                        f"{path} holds NUL bytes, so it is binary or damaged. Give JSON Lines, "
+                        "JSON, Parquet, CSV or TSV."
                     )
                 yield piece
     except UnicodeError:
@@ -75,8 +76,8 @@ def _undecodable(path: Path, encoding: str) -> str:
     return f"{path}, line {line}"
 
 
-def whole_lines(path: Path, pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
-    """Yield blocks that end with a line end, each with the number of its first line."""
+def whole_lines(path: Path, pieces: Iterator[str]) -> Iterator[tuple[range, str]]:
+    """Yield blocks that end with a line end, each with the numbers of its lines."""
     begun: list[str] = []
     number, length = 1, 0
     for piece in pieces:
@@ -84,9 +85,10 @@ def whole_lines(path: Path, pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
         if length + (piece.find("\n") if end else len(piece)) > LONGEST:
             raise too_long(f"{path}, line {number}")
         if end:
-            yield number, "".join([*begun, piece[:end]])
-            number, begun, length = number + piece.count("\n"), [], 0
+            numbers = range(number, number + piece.count("\n"))
+            yield numbers, "".join([*begun, piece[:end]])
+            number, begun, length = numbers.stop, [], 0
         begun.append(piece[end:])
         length += len(piece) - end
     if length:
-        yield number, "".join([*begun, "\n"])
+        yield range(number, number + 1), "".join([*begun, "\n"])
