@@ -224,7 +224,8 @@ def test_a_row_for_predict_may_hold_paths_pil_images_and_arrays():
         {"choices": "['red', 'blue']", "correct_answer": "1"},
         {"options": ["A) red", "B) blue"], "answer": "(b)"},
         {"choices": {"text": ["red", "blue"], "label": ["A", "B"]}, "answerKey": "B"},
-        {"A": "red", "B": "blue", "C": "", "answer": "Blue"},
+        {"A": "red", "B": "blue", "C": "", "answer": "B"},
+        {"choices": ["red", "blue"], "answer": "Blue"},
     ],
 )
 def test_choices_are_listed_and_the_answer_is_a_letter(cells):
@@ -241,6 +242,11 @@ def test_choices_are_listed_once_and_in_a_lone_text_file_only_on_request(capsys)
     assert read(row, template="{choices}\n{prompt}", **keys)[0].prompt == "A. x\nB. y\nq"
     assert read(row | {"question": "(A) x (B) y?"}, **keys)[0].prompt == "(A) x (B) y?"
     assert read(row | {"image": png(0)}, path="d.parquet")[0].row["answer"] == "A"
+
+
+def test_lettered_columns_are_no_choices_unless_the_answers_are_letters():
+    (problem,) = read({"question": "1+2?", "a": 1, "b": 2, "c": 3, "answer": 3}, path="d.json")
+    assert (problem.prompt, problem.row["answer"]) == ("1+2?", 3)
 
 
 def test_other_rows_or_a_key_settle_an_ambiguous_answer():

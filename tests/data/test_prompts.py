@@ -172,6 +172,8 @@ def test_an_encoding_that_cant_be_told_is_asked_for(encoding, text):
     with pytest.raises(InputError, match=r"line 3: .*data.encoding"):
         read("d.csv")
     assert read("d.csv", encoding=encoding)[1][0] == text
+    with pytest.raises(InputError, match="not valid UTF-16"):
+        read("d.csv", encoding="utf-16")
 
 
 def test_a_decimal_comma_is_asked_about():

@@ -122,6 +122,9 @@ SHAPES = {
         "conversations": turns(i, 2 + i % 3, ("from", "value"), ("human", "gpt"))
     },
     "system": lambda i: {"instruction": str(i), "system": "s" * (i % 2), "output": "r"},
+    "told": lambda i: {"conversations": turns(i, 2), "system": " s"[: i % 3]},
+    "choices": lambda i: {"question": "q", "choices": [f"A. {i}", "B. x "[i % 2 :]], "answer": "B"},
+    "letters": lambda i: {"question": "q", "A": str(i), "B": "x", "C": "y", "answer": "C"},
     "alpaca": lambda i: {"instruction": str(i), "input": ["", " ", "x"][i % 3], "output": "r"},
 }
 

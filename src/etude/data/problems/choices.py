@@ -1,7 +1,8 @@
 """Multiple choice: lists the choices, and turns an answer into its letter."""
 
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
@@ -9,7 +10,9 @@ from etude.core.errors import InputError
 from etude.data.problems.cells import cell, is_empty, number_text
 from etude.data.rows.csv_files import parse_literal
 
+MOST = len(LETTERS)
 _READINGS = ("letter", "text", "from_0")
+_MARKS = [re.compile(rf"\(?{letter}[.):]\s+") for letter in LETTERS]
 
 
 def _text(value: Any) -> str:
@@ -31,13 +34,23 @@ def read_choices(row: dict[str, Any], keys: Sequence[str]) -> list[str]:
         value = [cell(row, key) for key in keys]
         while value and is_empty(value[-1]):
             value.pop()
-    if len(value) > len(LETTERS):
-        raise InputError(f"there are {len(value)} choices, and only 26 letters. Remove some.")
-    texts = ["" if is_empty(item) else _text(item) for item in value]
-    marks = [re.match(rf"\(?{x}[.):]\s+", text) for x, text in zip(LETTERS, texts, strict=False)]
-    if all(marks):
-        return [text[mark.end() :] for mark, text in zip(marks, texts, strict=True) if mark]
-    return texts
+    if len(value) > MOST:
+        raise InputError(f"there are {len(value)} choices, and only {MOST} letters. Remove some.")
+    return tidied(["" if is_empty(item) else _text(item) for item in value])
+
+
+def tidied(choices: Iterable[str]) -> list[str]:
+    """Take off spaces, and the letters if all the choices start with theirs."""
+    texts = list(map(str.strip, choices))
+    if not texts or not _MARKS[0].match(texts[0]):
+        return texts
+    marks = list(map(re.match, _MARKS, texts))
+    return [mark.string[mark.end() :] for mark in marks if mark] if all(marks) else texts
+
+
+def digest_with(prompt: bytes, choices: list[str]) -> bytes:
+    text = "\0".join(choices).encode(errors="surrogatepass")
+    return hashlib.sha256(prompt + text).digest() if choices else prompt
 
 
 def listed(choices: list[str]) -> str:
@@ -81,7 +94,8 @@ def letter_of(answer: Any, choices: list[str], readings: Sequence[str]) -> str:
     if not letters:
         raise InputError(
             f"the answer {answer!r:.60} names none of the {len(choices)} choices. Give a letter, a "
-            "choice's text or its place, and the same kind in every row (data.choice_answer)."
+            "choice's text or its place, and the same kind in every row. If these are no "
+            "choices, set data.choice_keys=[]."
         )
     if len(set(letters.values())) > 1:
         ways = " or ".join(

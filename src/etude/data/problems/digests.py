@@ -5,15 +5,18 @@ import itertools
 import json
 import operator
 import re
+from collections.abc import Iterable
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from pydantic_core import to_json
 
+from etude.data.problems import choices
 from etude.data.problems.cells import MISSING, cell, is_empty, number_text
 from etude.data.problems.layout import Layout
 from etude.data.problems.messages import SPEAKERS
 from etude.data.problems.reader import Problem
+from etude.data.rows.csv_files import parse_literal
 from etude.data.rows.table import Chunk, Row
 
 _dumps = json.JSONEncoder(sort_keys=True, default=str).encode
@@ -27,29 +30,61 @@ def digest(value: Any) -> str:
 
 def quick_digests(chunk: Chunk, layout: Layout) -> list[bytes] | None:
     """Return what `Question.digest` would, ten times sooner, if all the rows are plain."""
-    if layout.images or layout.choices:
+    if layout.images:
         return None
-    beside = [key for key in (layout.system, layout.history, layout.input) if key]
-    prompts, *others = chunk.columns([layout.prompt, *beside])
-    added = others.pop() if layout.input else []
-    if not all(prompts) or any(None in column or any(column) for column in others):
-        return None
-    sha256, kinds = hashlib.sha256, set(map(type, prompts + added))
+    keys = [key for key in (layout.prompt, layout.input, layout.system, layout.history) if key]
+    names = [*keys, *layout.choices]
+    columns = dict(zip(names, chunk.columns(names), strict=True))
     try:
-        if kinds == {list}:
-            return [sha256(b"[" + body + b"]").digest() for body in _conversations(prompts)]
-        if kinds != {str} or layout.is_sharegpt:
-            return None
-        if added:
-            prompts = [f"{a}\n{b}" if b.strip() else a for a, b in zip(prompts, added, strict=True)]
-        end = _ENDS["user"] + b"]"
-        return [sha256(b'[{"content": ' + text + end).digest() for text in _quoted(prompts)]
+        found = _of_prompts(columns, layout)
+        if layout.choices:
+            options = _choices([columns[key] for key in layout.choices])
+            return list(map(choices.digest_with, found, map(choices.tidied, options)))
     except (KeyError, TypeError, ValueError):
         return None
+    return found
+
+
+def _require(plain: object) -> None:
+    if not plain:
+        raise ValueError
+
+
+def _of_prompts(columns: dict[Any, list[Any]], layout: Layout) -> list[bytes]:
+    prompts, added, systems, histories = (
+        columns.get(key, []) for key in (layout.prompt, layout.input, layout.system, layout.history)
+    )
+    _require(all(prompts) and all(history in ("", "[]", []) for history in histories))
+    sha256, kinds = hashlib.sha256, set(map(type, prompts + added))
+    if kinds == {list}:
+        bodies = _conversations(prompts)
+    else:
+        _require(kinds == {str} and not layout.is_sharegpt)
+        if added:
+            prompts = [f"{a}\n{b}" if b.strip() else a for a, b in zip(prompts, added, strict=True)]
+        if not systems:  # the usual case, in one pass
+            end = _ENDS["user"] + b"]"
+            return [sha256(b'[{"content": ' + text + end).digest() for text in _quoted(prompts)]
+        bodies = _turns(prompts, itertools.repeat("user"))
+    if systems:
+        _require(_ENDS["system"] not in b"".join(bodies))
+        turns = _turns(systems, itertools.repeat("system"))
+        triples = zip(map(str.strip, systems), turns, bodies, strict=True)
+        bodies = [turn + b", " + body if said else body for said, turn, body in triples]
+    return [sha256(b"[" + body + b"]").digest() for body in bodies]
+
+
+def _choices(columns: list[list[Any]]) -> list[Any]:
+    if len(columns) > 1:
+        _require(all(map(str.strip, columns[-1])))
+        return list(zip(*columns, strict=True))
+    lists = list(map(parse_literal, columns[0]))
+    _require(set(map(type, lists)) == {list} and max(map(len, lists)) <= choices.MOST)
+    return lists
 
 
 def _conversations(prompts: list[Any]) -> list[bytes]:
-    """Return each prompt's messages as JSON. Anything unusual raises an error."""
+    """Return each prompt's messages as JSON."""
     who, what, model = (
         ("role", "content", "assistant") if "role" in prompts[0][0] else ("from", "value", "gpt")
     )
@@ -61,14 +96,17 @@ def _conversations(prompts: list[Any]) -> list[bytes]:
     more = set(map(len, turns)) != {2} and any(
         value is not None and key not in (who, what) for t in turns for key, value in t.items()
     )
-    if more or not all(asked) or set(map(type, texts)) != {str}:
-        raise ValueError
-    pairs = zip(_quoted(texts), roles, strict=True)
-    parts = [b'{"content": ' + text + _ENDS[role] for text, role in pairs]
+    _require(not more and all(asked) and set(map(type, texts)) == {str})
+    parts = _turns(texts, roles)
     if len(parts) == len(asked):
         return parts
     rest = iter(parts)
     return [b", ".join(itertools.islice(rest, len(prompt))) for prompt in asked]
+
+
+def _turns(texts: list[str], roles: Iterable[str]) -> list[bytes]:
+    pairs = zip(_quoted(texts), roles, strict=False)
+    return [b'{"content": ' + text + _ENDS[role] for text, role in pairs]
 
 
 def _quoted(texts: list[str]) -> list[bytes]:

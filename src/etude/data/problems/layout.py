@@ -1,5 +1,6 @@
 """Finds from a source's columns which of them hold what."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ _ANSWERS = (*_FIRST_ANSWERS, "correct_answer", "answerkey")
 _REPLIES = ("messages", "conversations", "completion", "chosen", "output", "response", "solution")
 IMAGES = ("images", "image", "image_path", "image_paths", "image_url")
 _CHOICES = ("choices", "options")
+_LETTER = re.compile(r"\(?[A-Ja-j][.)]?")
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def find_layout(
         images = columns.find(IMAGES, pictures.holds_images)[:1]
     options = columns.given("choice_keys", config.choice_keys)
     if config.choice_keys is None:
-        options = _choices(columns)
+        options = _choices(columns, answer)
         if options and lone_file and not images and (given_prompt or plain in _FIRST_PROMPTS):
             if source and not {key.lower() for key in options} & _fields(config):
                 warn(
@@ -152,12 +154,15 @@ def _label(columns: _Columns) -> str | None:
     return label if values <= {"true", "false"} else None
 
 
-def _choices(columns: _Columns) -> list[str]:
+def _choices(columns: _Columns, answer: str | None) -> list[str]:
     if found := columns.find(_CHOICES, lambda value: not is_empty(value)):
         return found[:1]
     for prefix in ("", "option_", "choice_", "option ", "choice "):
         if len(columns.find([prefix + letter for letter in "abc"])) == 3:
-            return columns.find([prefix + letter for letter in "abcdefghij"])
+            # Columns a, b and c may as well be the numbers in a sum.
+            answers = (cell(row, answer) for row in columns.rows)
+            if prefix or all(is_empty(x) or _LETTER.fullmatch(str(x).strip()) for x in answers):
+                return columns.find([prefix + letter for letter in "abcdefghij"])
     return []
 
 

@@ -42,9 +42,9 @@ class Question(NamedTuple):
 
     def digest(self) -> bytes:
         text = json.dumps(as_messages(self.prompt), sort_keys=True, default=str)
-        text += json.dumps(self.choices) if self.choices else ""
         images = (hashlib.sha256(image).digest() for image in self.images)
-        return hashlib.sha256(b"".join([text.encode(), *images])).digest()
+        digest = hashlib.sha256(b"".join([text.encode(), *images])).digest()
+        return choices.digest_with(digest, self.choices)
 
 
 class Reader:

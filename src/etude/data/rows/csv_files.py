@@ -1,7 +1,6 @@
 """Reads CSV and TSV as spreadsheets save them."""
 
 import ast
-import contextlib
 import csv
 import io
 import itertools
@@ -47,10 +46,10 @@ def parse_literal(value: Any) -> Any:
     """Return the list or dict that a text spells, in JSON or as Python prints it, or else it."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(
-                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-            ):
+            try:
                 return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
     return value
 
 

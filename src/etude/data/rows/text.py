@@ -1,5 +1,6 @@
 """Reads a text file of any size and encoding in pieces."""
 
+import contextlib
 import gzip
 import io
 import zlib
@@ -52,10 +53,9 @@ def read_pieces(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _encoding(path: Path, given: str | None) -> str:
-    found = find_encoding(lambda: open_bytes(path))
     if given:
         return "utf-8-sig" if given == "utf-8" else given
-    if found is None:
+    if (found := find_encoding(lambda: open_bytes(path))) is None:
         raise InputError(
             f"{_undecodable(path, 'utf-8')}: the text is not valid UTF-8, and its encoding can't "
             "be told. Save the file as UTF-8, or set data.encoding, such as cp1252 (Western), "
@@ -68,7 +68,11 @@ def _encoding(path: Path, given: str | None) -> str:
 
 def _undecodable(path: Path, encoding: str) -> str:
     line = 1
-    with io.TextIOWrapper(open_bytes(path), encoding, errors="replace") as file:
+    # UTF-16 and UTF-32 without a mark fail at once, whatever `errors` is.
+    with (
+        contextlib.suppress(UnicodeError),
+        io.TextIOWrapper(open_bytes(path), encoding, errors="replace") as file,
+    ):
         while piece := file.read(PIECE):
             line += piece.partition("\ufffd")[0].count("\n")
             if "\ufffd" in piece:
