@@ -176,6 +176,20 @@ def test_an_encoding_that_cant_be_told_is_asked_for(encoding, text):
         read("d.csv", encoding="utf-16")
 
 
+def test_a_spreadsheets_numbers_are_read_as_numbers_and_its_faults_are_named(capsys):
+    spelt = {"3.5E+01": "35", "1e-05": "0.00001", "\u22121.5": "-1.5", "1,200.5": "1200.5"}
+    spelt |= {"\uff13": "3", "10²": "10²", "007": "007", "3.10": "3.10", "1,2": "1,2"}
+    Path("d.csv").write_bytes(
+        table(rows=[{"prompt": "Total", "answer": x} for x in spelt]).encode()
+    )
+    assert [answers for _, answers in read("d.csv")] == [[text] for text in spelt.values()]
+    assert "row 10 looks like a total" in capsys.readouterr().err
+    for lost in ("#DIV/0!", "1.23457E+11"):
+        Path("d.csv").write_text(f"prompt,answer\na,{lost}\n")
+        with pytest.raises(InputError, match=r"row 2: .*spreadsheet's error, or a number"):
+            read("d.csv")
+
+
 def test_a_decimal_comma_is_asked_about():
     Path("d.csv").write_text("question;answer\na;2\nb;1.234,5\n")
     with pytest.raises(InputError, match=r"row 3: .*decimal comma"):

@@ -9,6 +9,10 @@ from etude.core.errors import InputError
 from etude.data.rows.csv_files import parse_literal
 
 MISSING: Any = object()
+# Wide digits and signs, the minus sign and unbreakable spaces. NFKC would also turn 10² into 102.
+_TYPED = {wide: chr(wide - 0xFEE0) for wide in range(0xFF0C, 0xFF1A)}
+_TYPED |= {0x2212: "-", 0xA0: " ", 0x202F: " "}
+_LOST = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#{4,})|-?\d[.,]\d{5}E\+[1-9]\d")
 
 
 def cell(row: Any, key: str | None) -> Any:
@@ -51,12 +55,22 @@ def answers_of(row: dict[str, Any]) -> list[str]:
 
 
 def spreadsheet_answer(text: str, delimiter: str, mark: str | None) -> str:
-    """Undo what saving a table does to a number."""
-    if mark == "," and re.fullmatch(r"-?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+)(,\d+)?", text):
-        text = re.sub(r"[.\s]", "", text).replace(",", ".")
-    elif mark is None and delimiter != "," and re.fullmatch(r"-?[\d.]*\d,\d+", text):
+    """Undo what saving a table does to a number. Other answers stay as they are."""
+    number = text.translate(_TYPED).strip()
+    if _LOST.fullmatch(number):
         raise InputError(
-            f"the answer {text} may have a decimal comma. Set data.decimal_mark=, if it has, or "
-            "data.decimal_mark=. to keep it as it is."
+            f"the answer {text} is a spreadsheet's error, or a number that it rounded. Write the "
+            "answer in full, in a cell that is formatted as text."
         )
-    return text.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", text) else text
+    if mark == "," and re.fullmatch(r"-?(\d+|\d{1,3}([. ]\d{3})+)(,\d+)?(E[+-]\d\d)?", number):
+        number = re.sub("[. ]", "", number).replace(",", ".")
+    elif mark is None and delimiter != "," and re.fullmatch(r"-?[\d. ]*\d,\d+(E[+-]\d\d)?", number):
+        raise InputError(
+            f"the answer {text} may have a decimal comma. Set 'data.decimal_mark=,' if it has, or "
+            "'data.decimal_mark=.' to keep it as it is."
+        )
+    elif re.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d+", number):
+        number = number.replace(",", "")
+    if re.fullmatch(r"-?\d(\.\d+)?[eE][+-]\d\d", number):
+        return format(Decimal(number).normalize(), "f")
+    return number.removesuffix(".0") if re.fullmatch(r"-?\d+(\.\d+)?", number) else text

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from etude.core.console import warn
 from etude.core.errors import InputError
 from etude.data.rows.table import Chunk, Row
 from etude.data.rows.text import LONGEST, PIECE, too_long, whole_lines
 
 _TITLE_LINES = 50
+_TOTALS = ("total", "totals", "grand total", "sum")
 _LISTS = ("answers", "solutions")
 
 
@@ -95,7 +97,7 @@ def read_csv(path: Path, pieces: Iterator[str], known: Collection[str]) -> Itera
         itertools.chain(top, lines), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
     records: list[list[str]] = []
-    done, wanted = skipped, 16
+    done, wanted, last = skipped, 16, None
     try:
         header = next(reader)
         names, done = _names(path, header), done + 1
@@ -103,13 +105,13 @@ def read_csv(path: Path, pieces: Iterator[str], known: Collection[str]) -> Itera
             records = []
             records.extend(itertools.islice(reader, wanted))  # keeps those before an error
             if not records:
-                return
+                break
             numbers = range(done + 1, done + len(records) + 1)
             chunk = _chunk(path, header, names, records, numbers, delimiter)
             done += len(records)
             wanted = min(1000, 1 + PIECE * len(records) // (1 + chunk.size))
             if len(chunk):
-                yield chunk
+                yield (last := chunk)
     except csv.Error as error:
         where = f"{path}, row {done + len(records) + 1}"
         if "field limit" in str(error):
@@ -118,6 +120,8 @@ def read_csv(path: Path, pieces: Iterator[str], known: Collection[str]) -> Itera
             f"{where} has a quote that is not closed where its cell ends. Put the whole cell in "
             'quotes, and write each quote inside it as "".'
         ) from None
+    if last and _plain(next(iter(last.cells.values()))[-1]).rstrip(":") in _TOTALS:
+        warn(f"{last.where(-1)} looks like a total, and is read as a problem. Remove it if it is.")
 
 
 def _names(path: Path, header: list[str]) -> list[str]:
