@@ -1,22 +1,60 @@
 """What every generation engine takes and gives: tokens, never text."""
 
+import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from etude.core.config import Config
 
 
-class SamplingConfig(Config):
-    free = ("batch_size", "pipeline_stages")
+class ServerConfig(Config):
+    free = "all"
 
-    engine: Literal["builtin"] = "builtin"
-    """Generates with the weights being trained, in this process."""
+    python: str | None = None
+    """The Python that has vLLM or SGLang installed; null is this one."""
+    args: str = ""
+    """More of the server's own arguments, as in a shell. They override Etude's."""
+    devices: list[NonNegativeInt] = []  # noqa: RUF012 - pydantic copies it
+    """The accelerators that it splits the model over; empty is the policy's own."""
+    memory: float = Field(0.4, gt=0, le=1)
+    """The share of each accelerator's memory that it takes."""
+    sleep: bool = False
+    """Have it give that memory back while the policy learns."""
+    merge_lora: bool = False
+    """Send merged weights instead of the adapter, for layers that it can't adapt."""
+    folder: str | None = None
+    """Where weights are handed over and the log is kept; null is the temporary folder."""
+    start_timeout: float = Field(900.0, gt=0)
+    """Seconds that it may take to start, or the one at rollout.url to come back."""
+    timeout: float = Field(3600.0, gt=0)
+    """Seconds without an answer to a request, after which it counts as dead."""
+    restarts: NonNegativeInt = 3
+    """How often it may be lost during one batch or evaluation."""
+
+    @field_validator("args")
+    @classmethod
+    def _splits(cls, args: str) -> str:
+        try:
+            shlex.split(args)
+        except ValueError:
+            raise ValueError("close its quotes, as in a shell.") from None
+        return args
+
+
+class SamplingConfig(Config):
+    free = ("batch_size", "pipeline_stages", "url")
+
+    engine: Literal["builtin", "vllm", "sglang"] = "builtin"
+    """builtin generates with the weights being trained, in this process. The others are servers."""
+    url: str | None = None
+    """A running server to use, such as http://localhost:8000; null starts one."""
     max_new_tokens: int = Field(256, ge=1)
     """Where a completion is cut."""
     temperature: float = Field(1.0, ge=0)
@@ -27,6 +65,23 @@ class SamplingConfig(Config):
     """Sequences that decode at once."""
     pipeline_stages: int = Field(1, ge=1)
     """Parts of a batch, of which one is scored while the next is generated."""
+    server: ServerConfig = ServerConfig()
+
+    @field_validator("url")
+    @classmethod
+    def _is_an_address(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        found = re.fullmatch(r"(http://(?:[\w.-]+|\[[\da-fA-F:]+\])(?::(\d+))?)(?:/v1)?/?", url)
+        if not found or int(found[2] or 0) > 65535:
+            raise ValueError("write it as http://HOST:PORT, such as http://localhost:8000.")
+        return found[1]
+
+    @model_validator(mode="after")
+    def _url_has_a_server(self) -> Self:
+        if self.url and self.engine == "builtin":
+            raise ValueError("rollout.url needs rollout.engine=vllm or rollout.engine=sglang.")
+        return self
 
 
 @dataclass(frozen=True)
