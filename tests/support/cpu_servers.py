@@ -45,8 +45,14 @@ if importlib.util.find_spec("sglang") and not importlib.util.find_spec("sgl_kern
     import torch
 
     sys.modules["sgl_kernel"] = Kernels("sgl_kernel")
-    torch.library.define("sgl_kernel::murmur_hash32_cpu", "(Tensor a, Tensor b, Tensor c) -> Tensor")
+    torch.library.define(
+        "sgl_kernel::murmur_hash32_cpu", "(Tensor a, Tensor b, Tensor c) -> Tensor"
+    )
     torch.library.impl("sgl_kernel::murmur_hash32_cpu", "cpu", noise)
+    # Its Qwen-VL processor imports a model that names these.
+    for name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate"):
+        setattr(torch.ops.sgl_kernel, f"fused_{name}_cpu", None)
+    torch.ops.sgl_kernel.fused_qkvzba_split_reshape_cat_contiguous_cpu = None
     # Its LoRA code pins memory, which takes an accelerator.
     torch.Tensor.pin_memory = lambda self: self
     torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)

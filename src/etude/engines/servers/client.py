@@ -30,11 +30,12 @@ class Client:
     """Any thread may call.
 
     Attributes:
+        key: Goes with every call.
         check: Runs again and again while an answer is awaited, and may raise to give up.
     """
 
-    def __init__(self, timeout: float, check: Callable[[], None]) -> None:
-        self.url, self.timeout, self.check = "", timeout, check
+    def __init__(self, key: str, timeout: float, check: Callable[[], None]) -> None:
+        self.url, self.key, self.timeout, self.check = "", key, timeout, check
 
     def get(self, route: str, timeout: float | None = None) -> Any:
         return self._call("GET", route, None, timeout or self.timeout, None)
@@ -53,12 +54,13 @@ class Client:
         meanwhile: Callable[[], None] | None,
     ) -> Any:
         deadline = time.monotonic() + timeout
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), None, _CONNECT_S)
         try:
             with closing(connection), selectors.PollSelector() as selector:
                 connection.connect()
                 connection.sock.settimeout(timeout)
-                connection.request(method, route, body, {"Content-Type": "application/json"})
+                connection.request(method, route, body, headers)
                 selector.register(connection.sock, selectors.EVENT_READ)
                 while not selector.select(_PATIENCE_S):
                     self.check()

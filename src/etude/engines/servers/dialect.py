@@ -50,6 +50,7 @@ class Dialect(ABC):
     package: ClassVar[str]
     module: ClassVar[str]
     health: ClassVar[str]
+    key_argument: ClassVar[str]
     variables: ClassVar[dict[str, str]]
     """Those that Etude's calls rely on."""
 
@@ -62,7 +63,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def launch(self, model: Path) -> tuple[list[str], dict[str, str]]:
-        """Return the further arguments and variables of a server that Etude starts."""
+        """Return the further arguments and variables of a server that Etude starts.
+
+        The client's key is not among the arguments, which every user can read.
+        """
 
     @abstractmethod
     def require_suitable(self) -> None:

@@ -37,7 +37,7 @@ def find_python(python: str | None, package: str) -> str:
     fix = (
         f"Install it apart, as it brings its own torch: `python -m venv .venv-{package} && "
         f".venv-{package}/bin/pip install {package}`. Then set "
-        f"rollout.server.python=.venv-{package}/bin/python, or name a running server in rollout.url."
+        f"rollout.server.python=.venv-{package}/bin/python, or give a running one's rollout.url."
     )
     test = f"import importlib.util as u; raise SystemExit(not u.find_spec({package!r}))"
     try:

@@ -1,6 +1,8 @@
 """Keeps one server running, awake and holding the policy's weights."""
 
 import contextlib
+import os
+import secrets
 import shlex
 import threading
 import time
@@ -20,6 +22,7 @@ from etude.engines.servers.handover import Handover
 from etude.policies.language import LanguagePolicy
 
 T = TypeVar("T")
+KEY_VARIABLE = "ETUDE_SERVER_API_KEY"
 
 
 class Abandoned(Exception):
@@ -42,7 +45,8 @@ class Server:
         rank = 0 if self.config.merge_lora else policy.lora_rank
         # On an accelerator, their kernels take 16 bits only.
         dtype = "float32" if on_cpu and runtime.precision == "fp32" else "bfloat16"
-        self.client = Client(self.config.timeout, self._check)
+        key = os.environ.get(KEY_VARIABLE, "").strip() if self.url else secrets.token_hex()
+        self.client = Client(key, self.config.timeout, self._check)
         setup = Setup(config, sorted(policy.stop_tokens), rank, on_cpu, dtype)
         self.dialect = kind(self.client, setup)
         self.weights = Handover(policy, self.config.folder, apart=bool(rank))
@@ -150,7 +154,7 @@ class Server:
             raise Lost("it no longer has the weights that it was sent")
         if self._held == weights.stamp:
             return
-        if (self.url if is_new else weights.adapter is None):  # Etude's own starts with the model
+        if self.url if is_new else weights.adapter is None:  # Etude's own starts with the model
             dialect.load_model(weights.model)
         if weights.adapter:
             dialect.load_adapter(weights.adapter)
@@ -222,7 +226,10 @@ class Server:
         dialect = self.dialect
         variables = [f"{name}={value}" for name, value in dialect.variables.items()]
         command = [*variables, "python -m", dialect.module, "--model MODEL", *dialect.needs()]
-        return f"Start it with `{' '.join(command)}`, or unset rollout.url to have Etude start one."
+        return (
+            f"Start it with `{' '.join(command)} {dialect.key_argument} KEY`, and put the key in "
+            f"{KEY_VARIABLE}. Or unset rollout.url, and Etude starts one."
+        )
 
     def _clue(self) -> str:
         if self.url:

@@ -1,6 +1,7 @@
 """The HTTP interface of SGLang 1.0."""
 
 import contextlib
+import json
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from etude.engines.servers.process import HOST
 
 class SGLang(Dialect):
     name, package, module = "SGLang", "sglang", "sglang.launch_server"
-    health = "/ready"
+    health, key_argument = "/ready", "--admin-api-key"
     variables = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}  # noqa: RUF012
 
     def needs(self) -> list[str]:
@@ -25,8 +26,10 @@ class SGLang(Dialect):
         return needed
 
     def launch(self, model: Path) -> tuple[list[str], dict[str, str]]:
-        config = self.setup.config
-        arguments = ["--model-path", str(model), "--sampling-defaults", "openai"]
+        config, keys = self.setup.config, model.with_name("keys.yaml")
+        keys.write_text(json.dumps(dict.fromkeys(("api-key", "admin-api-key"), self.client.key)))
+        arguments = ["--model-path", str(model), "--config", str(keys)]
+        arguments += ["--sampling-defaults", "openai"]
         arguments += ["--max-running-requests", str(config.batch_size), "--log-level-http", "error"]
         if not self.setup.on_cpu:
             arguments += ["--mem-fraction-static", str(config.server.memory)]

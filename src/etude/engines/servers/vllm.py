@@ -13,7 +13,7 @@ _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the limits that it accepts
 
 class VLLM(Dialect):
     name, package, module = "vLLM", "vllm", "vllm.entrypoints.launchers.api_server.entry"
-    health = "/health"
+    health, key_argument = "/health", "--api-key"
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}  # noqa: RUF012
 
     def _mode(self) -> str:
@@ -37,9 +37,11 @@ class VLLM(Dialect):
         arguments += ["--max-num-seqs", str(config.batch_size), "--disable-uvicorn-access-log"]
         if not self.setup.on_cpu:
             arguments += ["--gpu-memory-utilization", str(config.server.memory)]
-        return arguments, {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST}
+        private = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST}
+        return arguments, private | {"VLLM_API_KEY": self.client.key}
 
     def require_suitable(self) -> None:
+        self.client.get("/v1/models")  # the first route that asks for the key
         settings = self.client.get("/server_info?config_format=json")["vllm_config"]
         mode = settings["model_config"]["logprobs_mode"]
         plain = self.setup.config.temperature in (0, 1) and self.setup.config.top_p == 1
