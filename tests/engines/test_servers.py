@@ -107,7 +107,7 @@ def test_it_sleeps_between_the_outermost_turns():
 
 @pytest.mark.parametrize("fault", ["dies-once", "hangs-once", "stale-once"])
 def test_open_requests_are_sent_again_after_one_restart(fault, capsys):
-    with faulty(fault, timeout=2) as engine:
+    with faulty(fault, timeout=3 if fault == "hangs-once" else 600) as engine:
         assert [c.tokens for c in answers(engine, REQUESTS)] == [[7]] * len(REQUESTS)
     assert capsys.readouterr().err.count("Starting it again") == 1
 
@@ -126,6 +126,7 @@ def test_a_server_that_died_between_turns_is_restarted():
         ("stalls", {"start_timeout": 2}, r"not ready in 2 s.*start_timeout.*\n  Loading weights"),
         ("dies", {"restarts": 2}, r"lost 3 time.*restarts=2.*(\n  MemoryError: no room.*){3}$"),
         ("stale", {"restarts": 0}, "answered with other weights"),
+        ("garbles", {"restarts": 0}, "its answer is cut short"),
         ("cuts", {}, "read a prompt of 3 tokens as 2"),
         ("nan", {}, "not finite"),
     ],

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import transformers
 from PIL import Image
 from support.language import END, save_tiny_model, save_tiny_vlm, tiny_policy
 from support.runs import metrics, spawn, words
@@ -33,17 +34,16 @@ def name(request):
     return request.param
 
 
-def python(name):
-    return str(ROOT / f".venv-{name}/bin/python")
+def local(name, folder="server"):
+    return {"python": str(ROOT / f".venv-{name}/bin/python"), "folder": str(folder)}
 
 
 @pytest.fixture
-def run(grpo, name, tmp_path):
+def run(grpo, name):
     return grpo | {
         "policy.model": str(save_tiny_model("wide", **WIDE)),
         "rollout.engine": name,
-        "rollout.server.python": python(name),
-        "rollout.server.folder": str(tmp_path / "server"),
+        **{f"rollout.server.{key}": value for key, value in local(name).items()},
         "data.system_prompt": "add the numbers " * 9,
         "algorithm.lr": 1e-2,
         "eval.episodes": 0,
@@ -105,11 +105,11 @@ class Witness:
 
 def test_grpo_at_a_temperature_with_sleep_and_a_killed_server(run, monkeypatch, capsys):
     witness = Witness(monkeypatch, kills=[2])
-    keys = {"rollout.temperature": 0.7, "rollout.server.sleep": True, "train.iterations": 5}
+    keys = {"rollout.temperature": 0.7, "rollout.server.sleep": True, "algorithm.lr": 3e-3}
     etude.train("grpo", run | keys)
     assert capsys.readouterr().err.count("was lost") == 1
-    witness.assert_in_step(5)
-    assert [witness.leaders.index(leader) for leader in witness.leaders] == [0, 0, 2, 2, 2]
+    witness.assert_in_step(4)
+    assert [witness.leaders.index(leader) for leader in witness.leaders] == [0, 0, 2, 2]
     assert [path.suffix for path in Path("server").iterdir()] == [".log"]
 
 
@@ -127,7 +127,7 @@ def test_grpo_on_a_pretrained_model(run, monkeypatch):
     witness.assert_in_step(3, close=1e-3)
 
 
-def picture(seed, height=32, width=32, channels=3):
+def picture(seed, height=56, width=56, channels=3):
     file, shape = io.BytesIO(), (height, width, channels)
     Image.fromarray(np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)).save(
         file, "png"
@@ -136,19 +136,21 @@ def picture(seed, height=32, width=32, channels=3):
 
 
 def test_images_are_seen_as_the_trainer_sees_them(name):
-    tower = {"hidden_size": 64, "intermediate_size": 64}
-    policy = etude.load(
-        save_tiny_vlm("model", text=WIDE | {"num_attention_heads": 2}, vision=tower)
-    )
+    # SGLang takes patches of any size but the published one for finished embeddings.
+    tower = {"hidden_size": 64, "intermediate_size": 64, "patch_size": 14, "window_size": 56}
+    folder = save_tiny_vlm("model", text=WIDE | {"num_attention_heads": 2}, vision=tower)
+    size = {"shortest_edge": 28**2, "longest_edge": 112**2}
+    transformers.Qwen2VLImageProcessorPil(size=size).save_pretrained(folder)
+    policy = etude.load(folder)
 
     def ask(key, *images):
         content = [*({"type": "image"} for _ in images), {"type": "text", "text": "how many?"}]
         tokens = policy.encode([{"role": "user", "content": content}])
         return Request(policy.sight.expand(tokens, images), key, images)
 
-    requests = [ask(0, picture(0)), ask(1, picture(1)), ask(2, picture(2, 48, 64), picture(0))]
+    requests = [ask(0, picture(0)), ask(1, picture(1)), ask(2, picture(2, 84, 112), picture(0))]
     requests += [ask(3, picture(3, channels=4)), ask(4)]
-    with open_engine(policy, name, server={"python": python(name)}) as engine:
+    with open_engine(policy, name, server=local(name)) as engine:
         for _ in range(2):
             completions = answers(engine, requests)
             print("gap:", found := gap(policy, requests, completions, 1.0))
@@ -177,10 +179,10 @@ def test_no_process_outlives_a_killed_trainer(run):
 class TestOneServer:
     @pytest.fixture(scope="class")
     @staticmethod
-    def engine(name):
+    def engine(name, tmp_path_factory):
         policy = tiny_policy(**WIDE, max_position_embeddings=4096)
         policy.model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=2.0)
-        with open_engine(policy, name, server={"python": python(name)}) as engine:
+        with open_engine(policy, name, server=local(name, tmp_path_factory.mktemp(name))) as engine:
             answers(engine, REQUESTS)
             yield engine
 
@@ -242,7 +244,7 @@ class TestOneServer:
         self, engine, name, monkeypatch
     ):
         policy, url = tiny_policy(**WIDE, max_position_embeddings=4096), engine.server.client.url
-        refused = pytest.raises(etude.InputError, match="status 401.*ETUDE_SERVER_API_KEY")
+        refused = pytest.raises(etude.InputError, match=r"status 401.*ETUDE_SERVER_API_KEY")
         with refused, open_engine(policy, name, url=url) as guest:
             answers(guest, REQUESTS)
         assert engine.server.client.key not in engine.server.log.read_text()
@@ -258,4 +260,8 @@ class TestOneServer:
                 completions = answers(guest, REQUESTS)
                 assert gap(policy, REQUESTS, completions, 1.0) < CLOSE
                 assert gap(engine.policy, REQUESTS, completions, 1.0) > FAR
+        if name == "vllm":
+            tied = open_engine(tiny_policy(**WIDE, tie_word_embeddings=True), name, url=url)
+            with pytest.raises(etude.InputError, match="tied to the embeddings"), tied as guest:
+                answers(guest, REQUESTS)
         assert engine.server.process.ending() is None

@@ -36,7 +36,7 @@ def generate(body):
         "prompt_tokens": len(body["input_ids"]) - (fault == "cuts"),
         "weight_versions": [{"version": stamp}],
     }
-    return {"meta_info": facts}
+    return {} if fault == "garbles" else {"meta_info": facts}
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -1,5 +1,6 @@
 """What every generation engine takes and gives: tokens, never text."""
 
+import os
 import re
 import shlex
 from abc import ABC, abstractmethod
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 from etude.core.config import Config
 
@@ -37,6 +38,14 @@ class ServerConfig(Config):
     """Seconds without an answer to a request, after which it counts as dead."""
     restarts: NonNegativeInt = 3
     """How often it may be lost during one batch or evaluation."""
+
+    @field_validator("python", "folder")
+    @classmethod
+    def _from_anywhere(cls, path: str | None, info: ValidationInfo) -> str | None:
+        """A cluster's workers run elsewhere. Links stay, as a venv's Python is one."""
+        if not path or (info.field_name == "python" and os.sep not in path):
+            return path
+        return os.path.abspath(os.path.expanduser(path))
 
     @field_validator("args")
     @classmethod

@@ -19,6 +19,8 @@ class Setup:
     config: SamplingConfig
     stop_tokens: Sequence[int]
     lora_rank: int
+    tied: bool
+    """Whether the output layer shares the embeddings' weights."""
     on_cpu: bool
     dtype: str
 
@@ -60,6 +62,10 @@ class Dialect(ABC):
     @abstractmethod
     def needs(self) -> list[str]:
         """Return the arguments that Etude's calls rely on, whoever starts the server."""
+
+    def unties(self) -> bool:
+        """Say whether it needs the output layer as weights of its own."""
+        return False
 
     @abstractmethod
     def launch(self, model: Path) -> tuple[list[str], dict[str, str]]:

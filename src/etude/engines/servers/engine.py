@@ -101,7 +101,10 @@ class ServerEngine(Engine):
             if aborted.is_set():  # again and again, as an abort can overtake its request
                 server.dialect.abort(question.name)
 
-        answer = server.dialect.ask(question, meanwhile)
+        try:
+            answer = server.dialect.ask(question, meanwhile)
+        except (LookupError, TypeError) as error:
+            raise Lost(f"its answer is cut short, or of another version: {error!r}") from None
         if answer.ending == "abort":
             if not aborted.is_set():
                 raise Lost("it dropped a request")

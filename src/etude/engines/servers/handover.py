@@ -12,6 +12,7 @@ from torch import nn
 
 from etude.core import store
 from etude.core.errors import EtudeError, InputError, first_line
+from etude.engines.servers import cpu
 from etude.policies.language import LanguagePolicy
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,15 +28,21 @@ def digest(model: nn.Module) -> str:
 class Handover:
     """Holds the weights of the current turn, so that a restart need not touch the policy.
 
+    Args:
+        apart: Whether the adapter goes over by itself.
+        untied: Whether a tied output layer is written out.
+
     Attributes:
         model: The whole model, or its base if there is an `adapter`.
         stamp: Names what is there.
     """
 
-    def __init__(self, policy: LanguagePolicy, parent: str | None, apart: bool) -> None:
-        self.policy, self.stamp = policy, ""
+    def __init__(
+        self, policy: LanguagePolicy, parent: str | None, apart: bool, untied: bool
+    ) -> None:
+        self.policy, self.untied, self.stamp = policy, untied, ""
         try:
-            if parent := parent and str(Path(parent).expanduser().resolve()):
+            if parent:
                 Path(parent).mkdir(parents=True, exist_ok=True)
             self._temporary = tempfile.TemporaryDirectory(prefix="etude-server-", dir=parent)
         except OSError as error:
@@ -52,12 +59,17 @@ class Handover:
             return
         is_first, self.stamp = not self.stamp, ""
         if self.adapter is None:
-            self._write(self.policy.save, self.model)
+            self._write(self._save_whole, self.model)
         else:
             if is_first:
                 self._write(self.policy.save_base, self.model)
             self._write(self.policy.save_adapter, self.adapter)
         self.stamp = stamp
+
+    def _save_whole(self, folder: Path) -> None:
+        self.policy.save(folder)
+        if self.untied:
+            cpu.untie(self.policy.model, folder)
 
     def _write(self, save: Callable[[Path], None], folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)  # a server may still have the old files mapped

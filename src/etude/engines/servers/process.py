@@ -33,7 +33,7 @@ def free_port() -> int:
 
 def find_python(python: str | None, package: str) -> str:
     """Return the interpreter that `rollout.server.python` names, if it has `package`."""
-    path = os.path.expanduser(python or sys.executable)
+    path = python or sys.executable
     fix = (
         f"Install it apart, as it brings its own torch: `python -m venv .venv-{package} && "
         f".venv-{package}/bin/pip install {package}`. Then set "

@@ -47,9 +47,9 @@ class Server:
         dtype = "float32" if on_cpu and runtime.precision == "fp32" else "bfloat16"
         key = os.environ.get(KEY_VARIABLE, "").strip() if self.url else secrets.token_hex()
         self.client = Client(key, self.config.timeout, self._check)
-        setup = Setup(config, sorted(policy.stop_tokens), rank, on_cpu, dtype)
-        self.dialect = kind(self.client, setup)
-        self.weights = Handover(policy, self.config.folder, apart=bool(rank))
+        stops, tied = sorted(policy.stop_tokens), cpu.is_tied(policy.model)
+        self.dialect = kind(self.client, Setup(config, stops, rank, tied, on_cpu, dtype))
+        self.weights = Handover(policy, self.config.folder, bool(rank), self.dialect.unties())
         self.log = Path(f"{self.weights.folder}.log")
         self.process: process.Process | None = None
         self.abandoned = threading.Event()

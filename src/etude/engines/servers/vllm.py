@@ -1,9 +1,10 @@
-"""The HTTP interface of vLLM 0.32."""
+"""The HTTP interface of vLLM 0.32 to 0.35."""
 
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
+from etude.core.errors import InputError
 from etude.engines.servers.client import Lost, Refused
 from etude.engines.servers.dialect import ADAPTER, Answer, Dialect, Question
 from etude.engines.servers.process import HOST
@@ -31,6 +32,9 @@ class VLLM(Dialect):
             needed += ["--enable-sleep-mode"]
         return needed
 
+    def unties(self) -> bool:
+        return self.setup.tied and self.setup.on_cpu and not self.setup.config.url
+
     def launch(self, model: Path) -> tuple[list[str], dict[str, str]]:
         config = self.setup.config
         arguments = ["--model", str(model), "--generation-config", "vllm"]
@@ -49,6 +53,11 @@ class VLLM(Dialect):
             raise Refused(f"it reports {mode}")
         if self.setup.lora_rank and not settings["lora_config"]:
             raise Refused("it takes no adapter")
+        if self.setup.tied and settings["device_config"]["device_type"] == "cpu":
+            raise InputError(
+                "On a CPU, vLLM does not update an output layer that is tied to the embeddings, as "
+                "this model's is. Unset rollout.url: a server that Etude starts gets it untied."
+            )
 
     def ask(self, question: Question, meanwhile: Callable[[], None]) -> Answer:
         config = question.config
