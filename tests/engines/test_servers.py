@@ -1,22 +1,26 @@
 """How server engines fail and recover, against a stand-in. The real ones are tested beside this."""
 
+import base64
 import contextlib
+import io
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from support.language import tiny_policy
+from PIL import Image
+from support.language import save_tiny_vlm, tiny_policy
 from support.runs import metrics
 from support.serving import answers, gone, group, listens, nudge, open_engine, until
 
 import etude
 from etude.engines.interface import Request
 from etude.engines.servers.handover import digest
-from etude.engines.servers.pictures import collapse
+from etude.engines.servers.pictures import collapse, data_url
 from etude.engines.servers.process import free_port
 
 REQUESTS = [Request([3, 4, key], key) for key in range(6)]
@@ -220,3 +224,16 @@ def test_wrong_keys_are_refused(grpo, keys, message):
 def test_each_image_keeps_one_placeholder_and_those_that_the_model_wrote_stay():
     assert collapse([1, 9, 9, 9, 2, 9, 9, 3, 9, 9], 9, images=2) == [1, 9, 2, 9, 3, 9, 9]
     assert collapse([1, 1], None, images=0) == [1, 1]
+
+
+def test_an_image_is_sent_as_the_very_pixels_that_the_trainer_sees():
+    sight = etude.load(save_tiny_vlm("model")).sight
+    pixels = np.random.default_rng(0).integers(256, size=(70, 150, 4), dtype=np.uint8)
+    (turned := Image.Exif())[0x0112] = 6
+    for mode, kind in ("RGBA", "png"), ("P", "png"), ("L", "png"), ("RGB", "jpeg"):
+        Image.fromarray(pixels).convert(mode).save(file := io.BytesIO(), kind, exif=turned)
+        sent = base64.b64decode(data_url(sight, file.getvalue()).partition(",")[2])
+        plain = sight.processor(
+            [Image.open(io.BytesIO(sent))], do_resize=False, return_tensors="pt"
+        )
+        assert torch.equal(plain["pixel_values"], sight.patches(file.getvalue())[0])

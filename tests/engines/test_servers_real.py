@@ -148,13 +148,13 @@ def test_images_are_seen_as_the_trainer_sees_them(name):
         tokens = policy.encode([{"role": "user", "content": content}])
         return Request(policy.sight.expand(tokens, images), key, images)
 
-    requests = [ask(0, picture(0)), ask(1, picture(1)), ask(2, picture(2, 84, 112), picture(0))]
-    requests += [ask(3, picture(3, channels=4)), ask(4)]
+    requests = [ask(0, picture(0)), ask(1, picture(1)), ask(2, picture(2, 150, 230), picture(0))]
+    requests += [ask(3, picture(3, 50, 70, channels=4)), ask(4)]
     with open_engine(policy, name, server=local(name)) as engine:
         for _ in range(2):
             completions = answers(engine, requests)
             print("gap:", found := gap(policy, requests, completions, 1.0))
-            assert found < 1e-3
+            assert found < CLOSE
             assert gap(policy, requests[1::-1], completions[:2], 1.0) > FAR
             nudge(policy.model.model.visual)  # what the server has cached of the images is then old
             assert gap(policy, requests, completions, 1.0) > FAR

@@ -94,7 +94,8 @@ class ServerEngine(Engine):
         if aborted.is_set():
             return Completion(aborted=True)
         tokens = pictures.collapse(request.prompt, self.policy.image_token, len(request.images))
-        images = list(map(pictures.data_url, request.images))
+        sight = self.policy.sight
+        images = [pictures.data_url(sight, file) for file in request.images] if sight else []
         question = Question(uuid.uuid4().hex, tokens, images, request.key, config)
 
         def meanwhile() -> None:

@@ -6,6 +6,7 @@ import io
 from collections.abc import Sequence
 
 from etude.core.errors import require
+from etude.policies.vision import Sight
 
 
 def collapse(prompt: Sequence[int], placeholder: int | None, images: int) -> list[int]:
@@ -19,14 +20,14 @@ def collapse(prompt: Sequence[int], placeholder: int | None, images: int) -> lis
 
 
 @functools.lru_cache(maxsize=64)
-def data_url(file: bytes) -> str:
-    """Settle rotation and transparency as the trainer does, as each server has its own way."""
+def data_url(sight: Sight, file: bytes) -> str:
+    """Turn, flatten and resize an image as the trainer does, as each server has its own way."""
     images, operations = require("PIL.Image", "llm"), require("PIL.ImageOps", "llm")
-    image = images.open(io.BytesIO(file))
-    kind, turned = image.format, image.getexif().get(0x0112, 1) != 1
-    if turned or image.mode != "RGB" or "transparency" in image.info or kind not in ("PNG", "JPEG"):
-        plain, buffer = operations.exif_transpose(image).convert("RGB"), io.BytesIO()
-        plain.info.clear()
-        plain.save(buffer, "png", compress_level=1)
-        kind, file = "PNG", buffer.getvalue()
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(file).decode()}"
+    rows, columns = sight.shape(file)
+    side, buffer = sight.merge * sight.processor.patch_size, io.BytesIO()
+    upright = operations.exif_transpose(images.open(io.BytesIO(file))).convert("RGBA")
+    flat = images.alpha_composite(images.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    sized = flat.resize((columns * side, rows * side), sight.processor.resample)
+    sized.info.clear()
+    sized.save(buffer, "png", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
