@@ -37,9 +37,10 @@ def write(path: Path, rows: Iterable[dict]) -> str:
 
 
 def arithmetic(name: str, keys: Keys, out: Path) -> Checks:
-    if name == "opd" and "algorithm.teacher" not in keys:
-        train("grpo-arithmetic", {"seed": keys["seed"]}, out / "grpo")
-        keys = keys | {"algorithm.teacher": str(out / "grpo")}
+    if name == "opd":
+        if not ((teacher := out.parent / "seed-0/grpo") / "summary.json").exists():
+            train("grpo-arithmetic", {"seed": 0}, teacher)
+        keys = keys | {"algorithm.teacher": str(teacher)}
     summary = train(f"{name}-arithmetic", keys, out / name)
     before, after = (summary[key]["success"] for key in ("eval_before", "eval"))
     yield f"{name} goes from {before:.1%} to {after:.1%}, by 15 points", after - before >= 0.15
@@ -132,7 +133,7 @@ def main() -> None:
     parts = ["ppo", "dapo", "reinforce", "lora", "opd", "codes", "counting"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, help="Keep the runs here, and resume them.")
     arguments, missed = parser.parse_args(), 0

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import workloads
-from workloads import GROUP_SIZE, MICRO_BATCH, MODEL, NUM_ENVS, PROMPTS, WORKLOADS, Control
+from workloads import GROUP_SIZE, MICRO_BATCH, MODEL, NUM_ENVS, PROMPTS, WORKLOADS, Control, Tuning
 
 Tick = Callable[..., None]
 
@@ -33,6 +33,11 @@ def etude_settings(workload: Any, folder: Path) -> tuple[str, dict[str, Any]]:
             "algorithm.lr_schedule": "constant",
             "train.compile": True,
         }
+    if isinstance(workload, Tuning):
+        data = folder / "conversations.jsonl"
+        data.write_text("".join(json.dumps(row) + "\n" for row in workloads.conversations()))
+        sizes = {"algorithm.minibatch_size": workload.examples}
+        return "sft", common | sizes | {"policy.model": MODEL, "data.path": data}
     data = folder / "problems.jsonl"
     data.write_text("\n".join(map(json.dumps, workloads.problems(workload))))
     return "grpo", common | {
@@ -53,7 +58,10 @@ def run_etude(workload: Any, threads: int, iterations: int, folder: Path, tick: 
 
     recipe, settings = etude_settings(workload, folder)
     settings |= {"train.iterations": iterations, "train.threads": threads}
-    callback = lambda metrics, _: tick(metrics.get("completion_length"))  # noqa: E731
+
+    def callback(metrics: dict[str, Any], _: Any) -> None:
+        tick(metrics.get("completion_length") or metrics.get("trained_tokens"))
+
     etude.train(recipe, settings | parse_arguments(sys.argv[5:]), callbacks=[callback])
 
 
@@ -130,7 +138,7 @@ def run_zerorl(workload: Any, threads: int, iterations: int, folder: Path, tick:
 def run_trl(workload: Any, threads: int, iterations: int, folder: Path, tick: Tick) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
     lengths = []
 
@@ -142,23 +150,31 @@ def run_trl(workload: Any, threads: int, iterations: int, folder: Path, tick: Ti
 
     class Timer(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            tick(lengths[-1])
+            tick(lengths[-1] if lengths else None)
 
+    common = {
+        "output_dir": str(folder),
+        "max_steps": iterations,
+        "per_device_train_batch_size": MICRO_BATCH,
+        "model_init_kwargs": {"dtype": "float32"},
+        "bf16": False,
+        "gradient_checkpointing": False,  # on by default, and slower
+        "use_cpu": True,
+        "report_to": "none",
+        "save_strategy": "no",
+    }
+    if isinstance(workload, Tuning):
+        config = SFTConfig(gradient_accumulation_steps=workload.examples // MICRO_BATCH, **common)
+        data = Dataset.from_list(workloads.conversations())
+        SFTTrainer(MODEL, config, train_dataset=data, callbacks=[Timer()]).train()
+        return
     config = GRPOConfig(
-        output_dir=str(folder),
-        max_steps=iterations,
         num_generations=GROUP_SIZE,
-        per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=PROMPTS * GROUP_SIZE // MICRO_BATCH,
         max_completion_length=workload.max_new_tokens,
         loss_type="grpo",
         lr_scheduler_type="constant",
-        model_init_kwargs={"dtype": "float32"},
-        bf16=False,
-        gradient_checkpointing=False,  # on by default, and slower
-        use_cpu=True,
-        report_to="none",
-        save_strategy="no",
+        **common,
     )
     data = Dataset.from_list(workloads.problems(workload))
     GRPOTrainer(MODEL, reward, config, data, callbacks=[Timer()]).train()

@@ -24,6 +24,7 @@ PEERS = {
     "ppo-metaworld": ["sb3"],
     "grpo-short": ["trl"],
     "grpo-long": ["trl"],
+    "sft": ["trl"],
 }
 VARIANTS = {
     "ppo-hopper": ["env.engine=gymnasium"],
@@ -72,13 +73,14 @@ def summarise(side: Side, workload: Any, threads: int) -> dict[str, Any]:
     )
     seconds = [(end - start) / turn for start, end in stretches]
     steps = workload.rollout_steps * NUM_ENVS if is_control else PROMPTS * GROUP_SIZE
+    steps = getattr(workload, "examples", steps)
     return {
         "threads": threads,
         "speed": steps / statistics.median(seconds),
         "seconds": seconds,
         "start": run["start"],
         "memory": run["peak_bytes"][-1] / 1e9,
-        "tokens": "" if is_control else f"{statistics.mean(run['tokens'][turn:]):.0f}",
+        "tokens": f"{statistics.mean(run['tokens'][turn:]):.0f}" if run["tokens"][-1] else "",
     }
 
 

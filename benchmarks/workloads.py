@@ -30,12 +30,21 @@ class Language:
     window: int = 1
 
 
-WORKLOADS: dict[str, Control | Language] = {
+@dataclass(frozen=True)
+class Tuning:
+    """Fine-tuning in float32 on `conversations`, with one optimiser step in each iteration."""
+
+    examples: int = 16
+    window: int = 1
+
+
+WORKLOADS: dict[str, Control | Language | Tuning] = {
     "ppo-cartpole": Control("CartPole-v1", 128, 256, 4, window=20),
     "ppo-hopper": Control("Hopper-v5", 256, 64, 10, window=2),
     "ppo-metaworld": Control("metaworld/reach-v3", 256, 64, 10, window=2),
     "grpo-short": Language(story=True, max_new_tokens=32),
     "grpo-long": Language(story=False, max_new_tokens=192),
+    "sft": Tuning(),
 }
 
 
@@ -60,6 +69,19 @@ def problems(workload: Language) -> list[dict]:
                 {"role": "user", "content": question},
             ]
         rows.append({"prompt": prompt, "answer": str(a + b)})
+    return rows
+
+
+def conversations() -> list[dict]:
+    """The stories, each with a reply of about 20 to 100 tokens."""
+    rows = []
+    for index, row in enumerate(problems(Language(story=True, max_new_tokens=0))):
+        total = int(row["answer"])
+        counted = ", ".join(map(str, range(total - index * 7 % 20, total + 1)))
+        reply = f"She counts on to the last one: {counted}. So she has {total}."
+        rows.append(
+            {"prompt": row["prompt"], "completion": [{"role": "assistant", "content": reply}]}
+        )
     return rows
 
 

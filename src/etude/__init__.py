@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from etude.algorithms.grpo import GRPO as GRPO
     from etude.algorithms.imitation import SFT as SFT
     from etude.algorithms.ppo import PPO as PPO
+    from etude.algorithms.tokens import TokenAlgorithm as TokenAlgorithm
     from etude.core.interfaces import Algorithm as Algorithm
     from etude.core.interfaces import GroupConfig as GroupConfig
     from etude.core.interfaces import Model as Model
@@ -54,6 +55,7 @@ _HOMES = {
     "GroupConfig": "core.interfaces",
     "PPO": "algorithms.ppo",
     "GRPO": "algorithms.grpo",
+    "TokenAlgorithm": "algorithms.tokens",
     "NetworkConfig": "policies.control",
     "LanguagePolicy": "policies.language",
 }

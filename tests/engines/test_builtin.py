@@ -145,3 +145,16 @@ def test_threads_share_one_engine():
     with ThreadPoolExecutor(4) as threads:
         found = list(threads.map(lambda r: engine.generate([r], config)[0].tokens, REQUESTS))
     assert found == [completion.tokens for completion in generate(policy)]
+
+
+def test_generation_applies_an_adapter_once_and_leaves_it_to_train():
+    policy = tiny_policy(hidden_size=256, intermediate_size=256)  # some layers are packed
+    policy.add_lora(2)
+    trained = [p for p in policy.parameters() if p.requires_grad]
+    for _ in range(2):
+        for parameter in trained:
+            parameter.data.normal_(std=0.1)
+        found = generate(policy, temperature=0)[0]
+        expected = naive_logprobs(policy.model, PROMPTS[0], found.tokens)
+        assert found.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+        assert all(grad.any() for grad in torch.autograd.grad(expected.sum(), trained))

@@ -1,24 +1,16 @@
 import io
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from PIL import Image
-from support.language import VLMS, save_tiny_vlm
+from support.language import VLMS, picture, save_tiny_vlm
 
 import etude
 from etude.core.devices import Runtime
 from etude.engines.builtin import BuiltinEngine
 from etude.engines.interface import Request, SamplingConfig
 from etude.policies.passage import shared_prompts, table
-
-
-def picture(seed, height=32, width=32):
-    file = io.BytesIO()
-    pixels = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(file, "png")
-    return file.getvalue()
 
 
 def asked(policy, text, images):

@@ -221,3 +221,22 @@ def test_check_finds_no_problem(recipe, demos):
 def test_check_says_when_no_episode_ever_succeeds(capsys):
     assert cli("check", "vla-ppo", *words(settings("vla-ppo", {"env.max_episode_steps": 1}))) == 1
     assert "Fine-tune on demonstrations" in capsys.readouterr().out
+
+
+def test_distillation_teaches_action_tokens_without_a_reward(demos):
+    tuning = HEADS["tokens"] | {
+        "data.path": demos,
+        "algorithm.lr": 0.01,
+        "algorithm.examples": 1024,
+    }
+    train("sft", tuning | {"train.epochs": 100, "out": "teacher"})
+    train("sft", tuning | {"train.iterations": 1, "algorithm.lr": 0, "out": "student"})
+    keys = {"policy.model": "student", "algorithm.name": "opd", "algorithm.teacher": "teacher"}
+    keys |= {"algorithm.prompts": 32, "algorithm.group_size": 1, "env.num_envs": 32}
+    keys |= {"algorithm.lr": 0.01, "algorithm.minibatch_size": 64}
+    summary = train("vla-grpo", keys | {"train.iterations": 20, "eval.episodes": 40}).summary
+    assert summary["eval_before"]["success"] <= 0.6 and summary["eval"]["success"] >= 0.9
+    assert metrics()[-1]["teacher_kl"] < metrics()[0]["teacher_kl"] / 2
+    train("sft", {"data.path": demos, "out": "flow"})
+    with pytest.raises(etude.InputError, match="both have a head of tokens"):
+        train("vla-grpo", keys | {"algorithm.teacher": "flow", "out": "other"})

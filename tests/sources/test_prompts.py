@@ -10,11 +10,12 @@ from support.language import END, write_rows
 import etude
 from etude.core.recipe import read_recipe
 from etude.run.job import Job
+from etude.sources.language import posing
 
 
 @contextlib.contextmanager
-def opened(settings):
-    job = Job(read_recipe("grpo", settings))
+def opened(settings, reward=None):
+    job = Job(read_recipe("grpo", settings), {"reward": reward})
     with job.running():
         yield job, job.task.build_source(job.recipe.algorithm)
 
@@ -109,3 +110,49 @@ def test_a_reasoning_gym_task_trains_with_each_built_in_reward(grpo, reward):
         "grpo", grpo | task | {"reward.name": reward, "train.iterations": 1}
     ).summary
     assert summary["eval"]["episodes"] == 3 and "success_ci" in summary["eval"]
+
+
+def test_a_large_file_is_tokenised_as_it_is_drawn_and_its_long_prompts_are_counted(
+    grpo, monkeypatch
+):
+    monkeypatch.setattr(posing, "_MEASURED", 10)
+    keys = {"data.held_out": 0, "data.max_prompt_tokens": 9, "algorithm.prompts": 40}
+    with opened(grpo | keys | {"algorithm.group_size": 2}) as (_, source):
+        batch = source.collect(0)
+        assert source.metrics()["dropped"] >= 30 and source.metrics()["dropped"] == 0
+    assert batch["obs"]["prompts"]["length"].tolist() == [9] * 40
+
+
+def starts_with_a_digit(completion, row):
+    return {"success": completion[:1].isdigit(), "reward": len(completion)}
+
+
+def test_groups_that_are_all_right_or_all_wrong_are_refilled_within_a_bound(grpo):
+    keys = {"algorithm.name": "dapo", "algorithm.refills": 2, "algorithm.prompts": 12}
+    keys |= {"algorithm.group_size": 2}
+    with opened(grpo | keys, starts_with_a_digit) as (job, source):
+        batch, logged = source.collect(0), source.metrics()
+        halves = (job.task.build_source(job.recipe.algorithm, range(n, n + 6)) for n in (0, 6))
+        joined = source.join([half.collect(0) for half in halves])
+    right = torch.tensor([text[:1].isdigit() for text in batch["meta"]["completion"]]).view(12, 2)
+    mixed, attempts = right[:, 0] != right[:, 1], batch["attempts"][::2]
+    assert torch.equal(batch["weight"].any(1)[::2], mixed) and set(attempts[~mixed].tolist()) == {3}
+    assert set(attempts[mixed].tolist()) == {1, 2, 3} and logged["unfilled"] == (~mixed).sum() / 12
+    assert source.steps == source.steps_in(joined) == 2 * attempts.sum()
+    assert joined["meta"] == batch["meta"]
+
+
+def test_a_reward_that_fails_is_masked_and_counted_and_too_many_stop_the_run(grpo):
+    def flaky(completion, row):
+        return 5 / completion[:1].isalpha() + len(completion)
+
+    keys = grpo | {"algorithm.group_size": 12, "reward.max_failures": 0.9}
+    with opened(keys, flaky) as (_, source):
+        batch, logged = source.collect(0), source.metrics()
+    failed = torch.tensor([not text[:1].isalpha() for text in batch["meta"]["completion"]])
+    assert torch.equal(batch["weight"].any(1), ~failed) and logged["failed"] == failed.sum() > 0
+    assert logged["reward"] == pytest.approx(float(batch["reward"][~failed].mean()))
+    scores = etude.train("grpo", keys | {"eval.temperature": 1, "eval.episodes": 12}, reward=flaky)
+    assert scores.summary["eval"]["failed"] > 0 and scores.summary["eval"]["reward_ci"][0] > 5
+    with pytest.raises(etude.EtudeError, match=r"(?s)max_failures.*ZeroDivisionError"):
+        etude.train("grpo", keys | {"reward.max_failures": 0.1}, reward=flaky, fresh=True)

@@ -1,9 +1,12 @@
+import io
 import json
 import string
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from etude.policies.language import LanguagePolicy
@@ -17,6 +20,7 @@ MOONLIGHT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate
 MOONLIGHT |= {"n_shared_experts": 2, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
 ARCHITECTURES = {
     "llama": USUAL,
+    "qwen2": USUAL,
     "qwen3": USUAL,
     "gpt2": SIZES,
     "gpt_neox": SIZES | {"intermediate_size": 48},
@@ -106,6 +110,13 @@ def save_tiny_vlm(folder, family="qwen2_5_vl", text=None, vision=None):
     size = {"shortest_edge": 256, "longest_edge": 4096}
     transformers.Qwen2VLImageProcessorPil(patch_size=8, size=size).save_pretrained(folder)
     return folder
+
+
+def picture(seed, height=32, width=32):
+    file = io.BytesIO()
+    pixels = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file, "png")
+    return file.getvalue()
 
 
 def write_rows(path, rows):

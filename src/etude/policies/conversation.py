@@ -25,7 +25,10 @@ def reply_tokens(
     policy: LanguagePolicy, prompt: str | Messages, reply: dict[str, Any]
 ) -> list[int]:
     """Return what the model should sample after `prompt`, up to and with a stop token."""
-    text = content = reply.get("content") or ""
+    content = reply.get("content") or ""
+    if not isinstance(content, str):  # parts, as in a conversation with images
+        content = "".join(part.get("text", "") for part in content)
+    text = content
     if not isinstance(prompt, str):
         opening, whole = policy.render(prompt), policy.render([*prompt, reply], reply=False)
         # Templates of reasoning models open a thought, or leave a written one out.

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from etude.policies.lora import adapted_layers
+
 _SMALLEST = 2**16  # below this many weights, the call costs more than it saves
 
 
@@ -68,12 +70,22 @@ def use_fast_linear(model: nn.Module) -> None:
 
 @contextmanager
 def packed_weights(model: nn.Module, rows: int) -> Iterator[None]:
-    """Keep a copy of the weights in the kernel's layout, while they don't change or learn."""
+    """Keep a copy of the weights in the kernel's layout, while they don't change or learn.
+
+    A layer's adapter is added into the copy, and so costs nothing meanwhile.
+    """
     layers = [m for m in model.modules() if isinstance(m, FastLinear) and m.applies()]
+    adapted = {outer.base_layer: outer for outer in adapted_layers(model).values()}
     try:
         for layer in layers:
-            layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows)
+            weight = layer.weight.detach()
+            if outer := adapted.get(layer):
+                weight = weight + outer.get_delta_weight("default").detach()
+                outer.forward = layer.forward
+            layer.packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         yield
     finally:
         for layer in layers:
             layer.packed = None
+        for outer in adapted.values():
+            vars(outer).pop("forward", None)

@@ -4,4 +4,4 @@ algorithm:
   name: dapo
   refills: 2
 train:
-  iterations: 30
+  iterations: 12

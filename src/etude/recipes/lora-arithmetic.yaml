@@ -4,3 +4,5 @@ policy:
   lora: 16
 algorithm:
   lr: 3e-4
+train:
+  iterations: 20

@@ -5,4 +5,4 @@ algorithm:
   teacher: null
   prompts: 32
 train:
-  iterations: 20
+  iterations: 12

@@ -5,3 +5,5 @@ algorithm:
   prompts: 16
   group_size: 4
   critic_lr: 2e-5
+train:
+  iterations: 16

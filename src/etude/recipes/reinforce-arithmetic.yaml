@@ -4,3 +4,5 @@ algorithm:
   name: reinforce++
   prompts: 16
   group_size: 4
+train:
+  iterations: 16

@@ -12,6 +12,7 @@ from etude.core.interfaces import Policy
 from etude.core.recipe import Draft, escape, read_recipe
 from etude.core.rng import borrowed_globals
 from etude.core.scores import Scores, difference
+from etude.rewards.config import RewardConfig
 from etude.run.job import NAMED_BY, Job
 from etude.run.samples import write_completions
 from etude.run.stored import Stored, open_stored
@@ -20,6 +21,7 @@ from etude.run.tasks.embodied import lineage
 _POSING = ("seed", "env", "data", "reward", "eval")
 _PROMPTING = ("system_prompt", "template", "chat")
 _VIEWING = ("data.cameras", "data.image_size", "env.cameras")
+_SERVING = ("rollout.engine", "rollout.url", "rollout.server")
 _FORMATS = ("hf", "adapter")
 
 
@@ -47,6 +49,8 @@ def _reopen(
     draft = Draft("model")
     # What the model says is data: no reference in it is followed, and it ran on another machine.
     draft.update(escape(stored.card["recipe"]) | {"device": "auto"})
+    for key in [key for key in draft.values if key.startswith(_SERVING)]:
+        del draft.values[key]  # nor does it name a program to start, or a server to overwrite
     for kind, part in given.items():
         key = NAMED_BY[kind]
         name = str(draft.values.get(key))
@@ -74,7 +78,22 @@ def _reopen(
         if embodied:
             draft.update({"data.episodes": []})
     draft.update(overrides)
-    return Job(draft, given, learns=False), stored
+    job = Job(draft, given, learns=False)
+    reward = getattr(job.recipe, "reward", None)
+    if "reward" in given and not trust and isinstance(reward, RewardConfig):
+        _require_named(model, reward.needs_trust(), asked)
+    return job, stored
+
+
+def _require_named(model: str | Path, risky: dict[str, str], asked: dict[str, Any]) -> None:
+    """Refuse what a stored reward adds to `reward.name`, unless the caller has written it too."""
+    written = tuple(f"{key}." for key, value in asked.items() if value != {})
+    for key, value in risky.items():
+        if key != "reward.name" and not f"{key}.name.".startswith(written):
+            raise InputError(
+                f"{model} names {key}={value}, and using that runs code or sends completions away. "
+                "If you trust it, add --trust (trust=True in Python), or set that key yourself."
+            )
 
 
 def _same_file(path: str, stored: str | None) -> bool:

@@ -55,12 +55,15 @@ def _changes(old: State, new: State, position: Position) -> Iterator[str]:
         # Data, and models with a fingerprint, are compared by what they hold, wherever they lie.
         before = old["settings"].get(key, new["added"].get(key, value))
         movable = (
-            key == "data.path"
+            key in ("data.path", "data.test_path")
             or _BY_CONTENT.get(key) in old["fingerprints"].keys() & new["fingerprints"]
         )
         if not movable and before != value:
             yield f"{key} was {json.dumps(before)} and is now {json.dumps(value)}"
-    for label, digest in new["fingerprints"].items():
+    compared = dict(new["fingerprints"])
+    if "the problems" in old["fingerprints"].keys() & compared:
+        compared.pop("the data", None)  # which earlier runs have, and which a file's format changes
+    for label, digest in compared.items():
         if old["fingerprints"].get(label, digest) != digest:
             yield f"{label} has changed"
     was, now = Budget(**old["budget"]), Budget(**new["budget"])

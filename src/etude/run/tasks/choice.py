@@ -23,7 +23,7 @@ def _fine_tunes_text(draft: Draft) -> bool:
         return False
     if name in ("lm", *_EMBODIED["policy.name"][1]):
         return name == "lm"
-    if "rollout.engine" in draft.values or draft.lookup("data.task"):
+    if "rollout.max_new_tokens" in draft.values or draft.lookup("data.task"):
         return True
     if path and (local := Path(path).expanduser()).exists():
         return local.is_file() or (not (local / "meta").is_dir() and bool(model))

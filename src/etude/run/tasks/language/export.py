@@ -16,7 +16,7 @@ from etude.run.stored import Stored, open_stored
 from etude.run.tasks.language import models
 
 _SETTINGS = ("seed", "policy", "data", "reward", "rollout", "algorithm")
-_PRIVATE = ("url", "server", "headers")
+_PRIVATE = ("url", "server")
 _PATHS = ("model", "teacher", "path", "test_path")
 
 
