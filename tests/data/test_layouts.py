@@ -18,6 +18,7 @@ from etude.data.prompts import (
     as_text,
     fill_template,
     for_model,
+    is_templated,
     load_splits,
     problem_of,
 )
@@ -139,9 +140,8 @@ def test_tool_calls_of_openai_and_sharegpt_come_out_alike():
 
 
 @pytest.mark.parametrize("prompt", ["<|im_start|>user\nq", "<\uff5cUser\uff5c>q", "<s>[INST] q"])
-def test_a_templated_prompt_is_not_templated_again(prompt):
-    assert for_model(prompt, None, chat=True) == prompt
-    assert for_model(f"What is {prompt}?", None, chat=True) == [user(f"What is {prompt}?")]
+def test_a_templated_prompt_is_known_by_its_start(prompt):
+    assert is_templated(prompt) and not is_templated(f"What is {prompt}?")
 
 
 def test_images_in_every_form_travel_with_the_problems():

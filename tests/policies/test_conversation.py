@@ -3,6 +3,7 @@
 import pytest
 from support.language import tiny_policy
 
+import etude
 from etude.data.prompts import DataConfig, Problem
 from etude.sources.language.posing import Poser
 
@@ -26,6 +27,7 @@ def marked(template, turns, row=None, **data):
     """Return the conversation as the model reads it, with the trained tokens in capitals."""
     policy = tiny_policy()
     policy.tokenizer.chat_template = template
+    policy.tokenizer.add_tokens(["<think>", "</think>"])
     roles = ["user", "assistant"] * len(turns)
     *prompt, reply = (
         turn if isinstance(turn, dict) else {"role": role, "content": turn}
@@ -56,3 +58,35 @@ def test_a_system_prompt_and_a_tools_result_are_not_trained_but_its_call_is():
     turns = ["hi", call, {"role": "tool", "content": "two"}, call]
     found = marked(TOOLS, turns, {"tools": [{"name": "add"}]}, system_prompt="be")
     assert found == "add\ns:be<end>\nu:hi<end>\na:+ADD<END>\nt:two<end>\na:+ADD<END>"
+
+
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add"}}]}
+# It opens a thought that finished turns lack.
+THINKING = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content.split('</think>')[-1] }}"
+    "{% for call in m.tool_calls or [] %}+{{ call.function.name }}{% endfor %}"
+    "<end>{% endfor %}{% if add_generation_prompt %}a:<think>\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("<think>\nhm</think>so", "HM</THINK>SO<END>"),
+        ("so", "</THINK>\n\nSO<END>"),
+        (
+            {"role": "assistant", "content": "so", "reasoning_content": "hm"},
+            "HM\n</THINK>\n\nSO<END>",
+        ),
+        (CALL | {"content": "hm</think>so"}, "HM</THINK>SO+ADD<END>"),
+    ],
+)
+def test_a_thought_that_the_prompt_opens_is_kept_and_closed(reply, expected):
+    assert marked(THINKING, ["hi", reply]) == f"u:hi<end>a:<think>\n{expected}"
+
+
+def test_a_reply_is_not_cut_at_a_stop_token_in_it_and_no_call_is_lost():
+    assert marked(PLAIN, ["hi", "a<end>b"]).endswith("a:A<END>B<END>")
+    for turns in (["hi", CALL], ["hi", CALL, "on", "so"]):
+        with pytest.raises(etude.InputError, match="leaves out the call of 'add'"):
+            marked(PLAIN, turns)

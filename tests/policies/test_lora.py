@@ -5,7 +5,9 @@ import pytest
 import torch
 import transformers
 from support.language import naive_logprobs, tiny_model, tiny_policy
+from support.runs import backend_for
 
+from etude.algorithms.token_ppo import TokenPPO
 from etude.policies.critic import TokenCritic
 from etude.policies.passage import shared_prompts
 
@@ -51,3 +53,11 @@ def test_a_critic_values_what_comes_before_each_token(architecture):
     body = tiny_model(architecture).eval().base_model
     states = body(torch.tensor([PROMPT + COMPLETION])).last_hidden_state[0, 2:-1]
     torch.testing.assert_close(scored(critic, "value"), critic.head(states)[:, 0])
+
+
+def test_activation_checkpointing_reaches_the_critic():
+    backend = backend_for(TokenPPO(TokenPPO.Config()), tiny_policy(), activation_checkpointing=True)
+    critic, calls = backend.models["critic"], []
+    critic.blocks()[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    scored(critic, "value").sum().backward()
+    assert len(calls) == 2

@@ -15,6 +15,8 @@ from support.language import VLMS, picture, save_tiny_model, save_tiny_vlm, writ
 from support.runs import assert_same_run, cli, metrics, stop_after
 
 import etude
+from etude.core import store
+from etude.engines.builtin import BuiltinEngine
 from etude.rewards.scorer import Reward
 from etude.run.tasks.language.evaluation import majority, pass_at
 
@@ -67,10 +69,13 @@ def test_distillation_needs_no_reward_and_brings_the_student_to_its_teacher(grpo
         ({"algorithm.name": "ppo", "algorithm.loss": "sequence"}, "each token an advantage"),
         ({"eval.samples": 4}, "all be alike"),
         ({"policy.lora": 2, "policy.lora_targets": "qproj"}, "q_proj"),
+        ({"policy.lora": 2, "policy.lora_targets": "lm_head", "policy.model": "short"}, "merged"),
+        ({"algorithm.name": "opd", "algorithm.teacher": "short"}, "reads only 12 tokens"),
+        ({"eval.ablate": "images"}, "no held-out prompt has an image"),
     ],
 )
 def test_what_cannot_work_is_refused(grpo, changes, message):
-    save_tiny_model("other")
+    save_tiny_model("other"), save_tiny_model("short", "gpt2", n_positions=12)
     words = Path("other/tokenizer.json")
     words.write_text(words.read_text().replace('"z"', '"Z"'))
     with pytest.raises(etude.InputError, match=message):
@@ -271,3 +276,44 @@ def test_a_spreadsheets_export_gives_the_same_run_and_resumes_it(grpo):
     etude.train("grpo", grpo, callbacks=stop_after(2))
     etude.train("grpo", grpo | {"data.path": "sums.csv"})
     assert_same_run("whole", "run")
+
+
+def test_templated_prompts_are_read_as_they_are_and_reach_a_reward_as_messages(grpo):
+    write_rows("sums.jsonl", ({"prompt": f"<|im_start|>{n}", "answer": n} for n in range(9)))
+    brief = grpo | {"train.iterations": 1}
+    etude.train("grpo", brief, reward=lambda completion, row, messages: len(messages))
+    assert metrics()[0]["reward"] == 2
+    findings = etude.check("sft", {key: grpo[key] for key in ("policy.model", "data.path")})
+    assert "u:" not in findings[0].message and "<end>]]" in findings[0].message
+    with pytest.raises(etude.InputError, match="would land outside"):
+        etude.train("grpo", brief | {"data.system_prompt": "add"}, fresh=True)
+
+
+def test_a_run_that_is_stored_without_data_layouts_keeps_its_prompts(grpo):
+    write_rows(
+        "sums.jsonl", ({"instruction": f"{n}?", "input": "xy", "output": n} for n in range(30))
+    )
+    keys = grpo | {"data.layouts": False}
+    scores = etude.train("grpo", keys, callbacks=stop_after(2)).summary["eval"]
+    checkpoint = Path("run/checkpoints/00000002")
+    state = store.load_state(checkpoint)
+    del state["identity"]["settings"]["data.layouts"], state["card"]["recipe"]["data"]["layouts"]
+    store.save_state(checkpoint, state)
+    store.write_manifest(checkpoint / "checkpoint.json", 1, checkpoint.glob("state.*"))
+    assert etude.evaluate(checkpoint, trust=True, completions="again.jsonl") == scores
+    assert "xy" not in json.loads(Path("again.jsonl").read_text().split("\n")[0])["prompt"]
+    with pytest.raises(etude.InputError, match="layouts was false and is now true"):
+        etude.train("grpo", grpo)
+    assert etude.train("grpo", keys).summary["iterations"] == 4
+
+
+def test_the_engine_of_a_copy_that_acts_is_closed(grpo, monkeypatch):
+    used, closed, submit = set(), set(), BuiltinEngine.submit
+    monkeypatch.setattr(
+        BuiltinEngine, "submit", lambda self, *a: used.add(self) or submit(self, *a)
+    )
+    monkeypatch.setattr(BuiltinEngine, "close", lambda self: closed.add(self))
+    etude.train(
+        "grpo", grpo | {"train.max_staleness": 1, "algorithm.name": "dapo", "algorithm.refills": 1}
+    )
+    assert len(used) == 1 and used < closed

@@ -73,7 +73,7 @@ def decoupled(batch: Batch, proximal: Tensor, cap: float, ctx: Context) -> Batch
     stale = weight * per_row(batch["staleness"] > 0, weight)
     importance = log_ratio(proximal, batch["logprob"], stale).exp()
     over = importance > cap
-    ctx.log("over_cap", ctx.sum((weight * over).flatten()) / ctx.sum(weight.flatten()))
+    ctx.log("over_cap", ctx.sum((weight * over).flatten()) / ctx.sum(weight.flatten()).clamp(1e-12))
     return batch | {
         "logprob": proximal,
         "behaviour_logprob": batch["logprob"],

@@ -50,7 +50,9 @@ class SingleBackend(Backend):
                 model.module.requires_grad_(False)
         algorithm.state = to_device(algorithm.state, runtime.device)
         if config.activation_checkpointing:
-            for block in policy.blocks():
+            trained = (m.module for m in self.declared.values() if m.role == "trained")
+            policies = dict.fromkeys(m for m in (policy, *trained) if isinstance(m, Policy))
+            for block in dict.fromkeys(block for each in policies for block in each.blocks()):
                 block.forward = functools.partial(_recomputed, block.forward)
         if runtime.compile and (config.cpu_offload or config.micro_batch_tokens):
             say("The update runs uncompiled, because of backend.cpu_offload or micro_batch_tokens.")

@@ -38,6 +38,8 @@ class Config(BaseModel):
     """The keys that don't shape learning, and so may change when a run resumes."""
     added_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that earlier runs lack. At their defaults, they leave a run's folder as it was."""
+    earlier: ClassVar[dict[str, Any]] = {}
+    """The same for keys whose default is not what those runs did, with the value that is."""
 
     @model_validator(mode="before")
     @classmethod
@@ -71,6 +73,7 @@ def fields(cls: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo
 
 def added_defaults(cls: type[Config], prefix: str = "") -> dict[str, Any]:
     found = {prefix + name: cls.model_fields[name].default for name in cls.added_keys}
+    found |= {prefix + name: value for name, value in cls.earlier.items()}
     for name, field in cls.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
             found |= added_defaults(field.annotation, f"{prefix}{name}.")

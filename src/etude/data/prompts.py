@@ -13,7 +13,13 @@ from etude.data.problems.splits import (
     is_lone_file,
     load_splits,
 )
-from etude.data.problems.wording import as_text, fill_template, for_model, template_fields
+from etude.data.problems.wording import (
+    as_text,
+    fill_template,
+    for_model,
+    is_templated,
+    template_fields,
+)
 
 __all__ = [
     "DataConfig",
@@ -25,6 +31,7 @@ __all__ = [
     "as_text",
     "fill_template",
     "for_model",
+    "is_templated",
     "load_splits",
     "problem_of",
     "prompt_of",

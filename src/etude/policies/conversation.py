@@ -6,6 +6,7 @@ from typing import Any
 from etude.core.errors import InputError
 from etude.policies.language import LanguagePolicy, Messages
 
+Message = dict[str, Any]
 _MARK = "\ue000"  # a character for private use, which no template treats specially
 
 
@@ -21,25 +22,46 @@ def _turn_end(policy: LanguagePolicy, text: str) -> int | None:
     return min((text.find(stop) + len(stop) for stop in stops if stop in text), default=None)
 
 
-def reply_tokens(
-    policy: LanguagePolicy, prompt: str | Messages, reply: dict[str, Any]
-) -> list[int]:
+def _called(message: Message) -> list[str]:
+    return [call.get("function", call)["name"] for call in message.get("tool_calls") or ()]
+
+
+def _require_calls(message: Message, text: str) -> None:
+    for name in (name for name in _called(message) if name not in text):
+        raise InputError(
+            f"the model's chat template leaves out the call of '{name}'. Use a model whose "
+            "template writes such calls, or write the call into the message's content."
+        )
+
+
+def _calls(policy: LanguagePolicy, prompt: Messages, reply: Message) -> str:
+    """Return what a turn's calls add after its content."""
+    text = policy.render([*prompt, reply | {"content": _MARK}], reply=False).partition(_MARK)[2]
+    return text[: _turn_end(policy, text)]
+
+
+def _reply_text(policy: LanguagePolicy, prompt: Messages, reply: Message, content: str) -> str:
+    opening, whole = policy.render(prompt), policy.render([*prompt, reply], reply=False)
+    rest = whole[len(opening) :] if whole.startswith(opening) else ""
+    before, said, after = rest.partition(content.strip()) if content.strip() else ("", "", rest)
+    if (end := _turn_end(policy, after)) and all(name in after[:end] for name in _called(reply)):
+        return before + said + after[:end]
+    # Templates of reasoning models open a thought that they leave out of a finished turn.
+    if opening.rstrip().endswith("<think>"):
+        if "</think>" not in content:
+            content = f"{reply.get('reasoning_content') or ''}\n</think>\n\n{content}"
+        content = content.removeprefix("<think>").removeprefix("\n")
+    return content + (_calls(policy, prompt, reply) if _called(reply) else "")
+
+
+def reply_tokens(policy: LanguagePolicy, prompt: str | Messages, reply: Message) -> list[int]:
     """Return what the model should sample after `prompt`, up to and with a stop token."""
-    content = reply.get("content") or ""
-    if not isinstance(content, str):  # parts, as in a conversation with images
-        content = "".join(part.get("text", "") for part in content)
-    text = content
+    text = reply.get("content") or ""
+    if not isinstance(text, str):  # parts, as in a conversation with images
+        text = "".join(part.get("text", "") for part in text)
     if not isinstance(prompt, str):
-        opening, whole = policy.render(prompt), policy.render([*prompt, reply], reply=False)
-        # Templates of reasoning models open a thought, or leave a written one out.
-        if whole.startswith(opening) and content.strip() in whole[len(opening) :]:
-            rest = whole[len(opening) :]
-            text = rest[:end] if (end := _turn_end(policy, rest)) else content
-        elif opening.rstrip().endswith("<think>"):
-            text = content.lstrip().removeprefix("<think>").lstrip()
-        if reply.get("tool_calls") and text == content:
-            calls = whole[_shared(opening, whole) :]
-            text = calls[: _turn_end(policy, calls)]
+        text = _reply_text(policy, prompt, reply, text)
+    _require_calls(reply, text)
     tokens = list(policy.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     if tokens and tokens[-1] in policy.stop_tokens:
         return tokens
@@ -65,6 +87,7 @@ def earlier_replies(
         start = _shared(text, marked)
         after = marked.partition(_MARK)[2]
         end = len(text) - _shared(text[start:][::-1], after[::-1])
+        _require_calls(messages[index], text[start:end])
         closes = _turn_end(policy, text[end:])
         # The stop token is the assistant's, unless it is that of a later turn.
         owns = closes and len(text[end : end + closes].split()) == 1

@@ -171,7 +171,14 @@ class LanguagePolicy(Policy):
 
     def add_lora(self, rank: int, alpha: float | None = None, targets: Sequence[str] = ()) -> None:
         """Freeze the model, and adapt `targets` or every linear layer of its language blocks."""
+        tied = self.model.get_output_embeddings().weight is self.model.get_input_embeddings().weight
+        head = self.model.get_output_embeddings()
         lora.add_adapters(self.model, rank, alpha, targets, () if targets else self.shards())
+        if tied and self.model.get_output_embeddings() is not head:
+            raise InputError(
+                "policy.lora_targets names the output layer, whose weights are also this model's "
+                "embeddings, so its adapter could never be merged. Leave it out."
+            )
         self.lora_rank = rank
 
     def merge_lora(self) -> None:

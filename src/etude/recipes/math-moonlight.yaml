@@ -5,6 +5,7 @@ policy:
   model: moonshotai/Moonlight-16B-A3B-Instruct
 data:
   chat: true
+  layouts: false  # as in RLinf, its template goes around the one that the prompts have
   max_prompt_tokens: 4096
 rollout:
   max_new_tokens: 4096

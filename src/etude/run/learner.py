@@ -91,6 +91,7 @@ class Learner:
     def _acting_copy(self, units: range) -> Rollouts:
         task = copy.copy(self.task)
         task.connect(copy.deepcopy(self.job.policy), self.job.runtime)
+        self.cleanup.callback(task.disconnect)
         self._acting = Rollouts(task, units)
         return self._acting
 

@@ -49,6 +49,8 @@ def _reopen(
     draft = Draft("model")
     # What the model says is data: no reference in it is followed, and it ran on another machine.
     draft.update(escape(stored.card["recipe"]) | {"device": "auto"})
+    if "rollout.max_new_tokens" in draft.values:
+        draft.values.setdefault("data.layouts", False)  # or its held-out prompts would be others
     for key in [key for key in draft.values if key.startswith(_SERVING)]:
         del draft.values[key]  # nor does it name a program to start, or a server to overwrite
     for kind, part in given.items():
@@ -77,6 +79,8 @@ def _reopen(
         draft.update({"data.held_out": "all"})  # none of it was trained on
         if embodied:
             draft.update({"data.episodes": []})
+        elif "data.layouts" in draft.values:
+            draft.update({"data.layouts": "auto", "data.test_path": None, "data.subset": None})
     draft.update(overrides)
     job = Job(draft, given, learns=False)
     reward = getattr(job.recipe, "reward", None)

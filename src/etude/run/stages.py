@@ -23,7 +23,7 @@ from etude.run.stage_plan import Stage, plan
 
 Train = Callable[[Job], Result]
 _DONE = "stages.json"
-_INPUTS = ("data.path", "policy.model", "reward.model")
+_INPUTS = ("data.path", "policy.model", "reward.model", "data.test_path", "algorithm.teacher")
 _OF_THE_LAST_POLICY = ("metrics.jsonl", "curves.png", "episode.gif", "samples.md")
 
 

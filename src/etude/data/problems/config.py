@@ -13,6 +13,7 @@ class DataConfig(Config):
         *("test_path", "subset", "encoding", "decimal_mark"),
         *("reply_key", "image_keys", "choice_keys", "choice_answer"),
     )
+    earlier = {"layouts": False}  # noqa: RUF012
 
     path: str | None = None
     """A JSON Lines, JSON, Parquet, CSV or TSV file, a folder of them, or a data set's hub name."""
@@ -42,6 +43,8 @@ class DataConfig(Config):
     """The column that lists the choices, or one column for each; [] reads none."""
     choice_answer: Literal["auto", "letter", "text", "from_0", "from_1"] = "auto"
     """How an answer names its choice: by letter, by its text, or by its place from 0 or from 1."""
+    layouts: bool | Literal["auto"] = "auto"
+    """false reads the prompt's column alone: no input, history, tools, images or turn markers."""
     system_prompt: str | None = None
     """Goes before each prompt that has no system message."""
     template: str | None = None

@@ -45,6 +45,10 @@ class Layout:
     """The ways in which an answer may name its choice."""
 
     @property
+    def reads_beside_the_prompt(self) -> bool:
+        return any((self.label, self.input, self.history, self.system, self.tools, self.images))
+
+    @property
     def is_sharegpt(self) -> bool:
         return self.prompt.lower().startswith("conversation")
 
@@ -104,12 +108,12 @@ def find_layout(
     prompt = prompt or "prompt"
     plain = prompt.strip().lower()
     replies = columns.given("reply_key", [config.reply_key]) or columns.find(_REPLIES)
-    label = _label(columns)
+    label = _label(columns) if config.layouts else None
     given_answer = columns.given("answer_key", [config.answer_key])
     answer = next(iter(given_answer or (k for k in columns.find(_ANSWERS) if k != label)), None)
 
     images = columns.given("image_keys", config.image_keys)
-    if config.image_keys is None:
+    if config.image_keys is None and config.layouts:
         images = columns.find(IMAGES, pictures.holds_images)[:1]
     options = columns.given("choice_keys", config.choice_keys)
     if config.choice_keys is None:
@@ -125,8 +129,16 @@ def find_layout(
     alpaca = plain == "instruction" and not given_prompt
     beside = alpaca or plain in ("conversations", "conversation")
 
+    unread = [*["input"] * alpaca, *["history", "system"] * beside, "tools", "functions"]
+    if source and not config.layouts:
+        found = columns.find([name for name in unread if name not in _fields(config)])
+        found += columns.find(IMAGES, pictures.holds_images) if config.image_keys is None else []
+        if found:
+            warn(f"With data.layouts=false, the model is not shown {', '.join(found)} of {source}.")
+
     def extra(name: str, wanted: bool) -> str | None:
-        return columns.first(name) if wanted and name not in _fields(config) else None
+        wanted = wanted and bool(config.layouts) and name not in _fields(config)
+        return columns.first(name) if wanted else None
 
     return Layout(
         prompt=prompt,
@@ -137,7 +149,7 @@ def find_layout(
         input=extra("input", alpaca),
         history=extra("history", alpaca),
         system=extra("system", beside),
-        tools=columns.first("tools", "functions"),
+        tools=columns.first("tools", "functions") if config.layouts else None,
         images=tuple(images),
         choices=tuple(options),
         readings=_readings(rows, answer, options, config),

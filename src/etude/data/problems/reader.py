@@ -98,7 +98,7 @@ class Reader:
         padded = chunk is not None and chunk.pads_with_nulls
         row = raw | {k.strip().lower(): v for k, v in raw.items() if k.strip().lower() not in raw}
         row["prompt"] = question.prompt
-        if not self.layout.images and self.config.image_keys is None:
+        if not self.layout.images and self.config.image_keys is None and self.config.layouts:
             for key in row.keys() & IMAGES:
                 if holds_images(row[key]):
                     raise InputError(f"no earlier row has an image. Set data.image_keys={key}.")

@@ -45,6 +45,7 @@ class Source:
         first = self._first_chunks()
         rows = [row for chunk in first for row in chunk.rows()]
         self._reader = Reader(find_layout(rows, config, name, lone_file=lone_file), config, replies)
+        self.layout = self._reader.layout
         self.stored_digest: str | None = None
         ids, self.digest = self._check(first, rows)
         self.checked = len(rows)

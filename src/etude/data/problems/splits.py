@@ -48,6 +48,9 @@ class Splits:
     def __init__(self, sources: dict[Split, Source], held_out: float | Literal["all"]) -> None:
         self._sources = sources
         self.rows = sum(map(len, sources.values()))
+        self.reads_beside_the_prompt = any(
+            s.layout.reads_beside_the_prompt for s in sources.values()
+        )
         self._sides: dict[Split, Problems] = {}
         taken = np.empty(0, np.uint64)
         for split in ("test", "validation"):

@@ -59,17 +59,18 @@ def with_content(prompt: Prompt, index: int, content: Any) -> Prompt:
 
 
 def for_model(prompt: Prompt, system_prompt: str | None, chat: bool) -> Prompt:
-    """Add the system prompt. Return messages for a chat model, and plain text for any other.
-
-    Text that starts with a chat template's marker has been through one, and stays text.
-    """
+    """Add the system prompt. Return messages for a chat model, and plain text for any other."""
     messages = as_messages(prompt)
     if system_prompt and messages[0]["role"] != "system":
         plain = isinstance(messages[0]["content"], str)
         content = system_prompt if plain else [{"type": "text", "text": system_prompt}]
         messages = [{"role": "system", "content": content}, *messages]
-    templated = isinstance(prompt, str) and _TEMPLATED.match(prompt)
-    return messages if chat and not templated else as_text(messages)
+    return messages if chat else as_text(messages)
+
+
+def is_templated(prompt: Any) -> bool:
+    """Say whether text starts with a chat template's marker, and so has been through one."""
+    return isinstance(prompt, str) and bool(_TEMPLATED.match(prompt))
 
 
 def as_text(prompt: Prompt) -> str:

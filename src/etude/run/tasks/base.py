@@ -135,6 +135,9 @@ class Task(ABC):
         """Take the policy, now on its device, for all that follows."""
         self.policy, self.runtime = policy, runtime
 
+    def disconnect(self) -> None:  # noqa: B027
+        """Stop what acting with that policy has started."""
+
     @abstractmethod
     def build_source(self, algorithm: Any, units: range | None = None) -> Divisible:
         """Return the source of whole batches, or of some units of each."""

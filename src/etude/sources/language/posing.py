@@ -11,7 +11,7 @@ import numpy as np
 from etude.core import seeds
 from etude.core.console import warn
 from etude.core.errors import InputError
-from etude.data.prompts import DataConfig, Problem, Prompt, for_model
+from etude.data.prompts import DataConfig, Problem, Prompt, as_text, for_model, is_templated
 from etude.policies.conversation import earlier_replies, reply_tokens
 from etude.policies.language import LanguagePolicy, Messages
 
@@ -34,18 +34,28 @@ class Poser:
     policy: LanguagePolicy
     data: DataConfig
 
-    @property
-    def _chat(self) -> bool:
-        return self.data.chat and self.policy.tokenizer.chat_template is not None
+    def _is_chat(self, problem: Problem) -> bool:
+        """Say whether the problem goes through the model's chat template."""
+        data = self.data
+        if not data.chat or self.policy.tokenizer.chat_template is None:
+            return False
+        templated = data.layouts and is_templated(problem.row.get("prompt"))
+        if templated and (data.system_prompt or data.template):
+            raise InputError(
+                "the prompt has a chat template's turns in it already, so data.system_prompt and "
+                "data.template would land outside them. Unset those, or take the turns out."
+            )
+        return not templated
 
     def _messages(self, problem: Problem) -> Messages:
         messages: Any = for_model(problem.prompt, self.data.system_prompt, chat=True)
-        tools = problem.row.get("tools")
+        tools = problem.row.get("tools") if self.data.layouts else None
         offered = isinstance(tools, list) and tools and all(isinstance(t, dict) for t in tools)
         return [messages[0] | {"tools": tools}, *messages[1:]] if offered else messages
 
-    def _spoken(self, messages: Messages) -> Prompt:
-        return messages if self._chat else for_model(messages, None, chat=False)
+    def _spoken(self, problem: Problem) -> Prompt:
+        messages = self._messages(problem)
+        return messages if self._is_chat(problem) else as_text(messages)
 
     def _tokens(self, problem: Problem) -> list[int]:
         if problem.images and not self.policy.sight:
@@ -53,7 +63,7 @@ class Poser:
                 "it has an image, and the model reads only text. Use a vision-language model, "
                 "such as Qwen/Qwen2.5-VL-3B-Instruct."
             )
-        if not (tokens := self.policy.encode(self._spoken(self._messages(problem)))):
+        if not (tokens := self.policy.encode(self._spoken(problem))):
             raise InputError("the prompt has no tokens. Give it some text.")
         return tokens
 
@@ -65,12 +75,12 @@ class Poser:
         """Return the prompt as it is posed in sampling, followed by the row's reply."""
         assert problem.reply is not None
         policy, tokens, messages = self.policy, self._tokens(problem), self._messages(problem)
-        render = policy.render if self._chat else lambda turns: str(self._spoken(turns))
+        render = policy.render if self._is_chat(problem) else as_text
         taught = earlier_replies(policy, messages, render, len(tokens))
         if policy.sight:
             repeats = policy.sight.repeats(tokens, problem.images)
             tokens, taught = (np.repeat(x, repeats).tolist() for x in (tokens, taught))
-        reply = reply_tokens(policy, self._spoken(messages), problem.reply)
+        reply = reply_tokens(policy, self._spoken(problem), problem.reply)
         return Posed(problem, tokens + reply, [False, *taught[1:], *[True] * len(reply)])
 
 

@@ -11,6 +11,7 @@ import torch
 from etude.core import seeds
 from etude.core.batch import to_device
 from etude.core.console import say
+from etude.core.errors import InputError
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.data.prompts import answers_of, as_text
@@ -53,6 +54,8 @@ def _of_several(groups: list[list[Reward]], samples: int) -> dict[str, list[floa
 def _problems(task: "LanguageTask", deck: Deck, count: int, key: int) -> list[Posed]:
     posed = [deck[index] for index in range(min(count, len(deck)))]
     if task.recipe.eval.ablate == "images":
+        if not any(each.problem.images for each in posed):
+            raise InputError("eval.ablate=images: no held-out prompt has an image. Unset it.")
         order = seeds.keys(key, np.arange(len(posed))).argsort().tolist()
         other = dict(zip(order, order[1:] + order[:1], strict=True))
         posed = [with_images_of(p, posed[other[i]], deck.pose) for i, p in enumerate(posed)]

@@ -113,7 +113,12 @@ class LanguageTask(Task):
             self.scorer = self.remote or Scorer.find(self.recipe.reward, self.given.get("reward"))
             self.scorer.require_usable(self.splits.checked(), self.recipe.data.path is None)
         self._decks: dict[tuple[Split, bool], Deck] = {}
-        return {}
+        if self.recipe.data.layouts != "auto":
+            return {}
+        # False where it changes nothing, which is what earlier runs of such data are compared with.
+        marked = (prompts.is_templated(problem.row["prompt"]) for problem in self.splits.checked())
+        matters = self.splits.reads_beside_the_prompt or (self.recipe.data.chat and any(marked))
+        return {"data.layouts": matters}
 
     def absolute_paths(self) -> dict[str, Any]:
         found = prompts.absolute_paths(self.recipe.data) | self.recipe.reward.absolute_paths()
@@ -149,6 +154,12 @@ class LanguageTask(Task):
             raise InputError(f"{key} is not set. Name a model of the policy's family, or a run.")
         other = self._opener(LanguagePolicy).plain(name)
         models.require_same_tokens(self.policy, other, f"{key}={name}")
+        prompt, most = self.recipe.data.max_prompt_tokens, other.max_length or _UNLIMITED
+        if min(self._room(), prompt or _UNLIMITED) + self.recipe.rollout.max_new_tokens > most:
+            raise InputError(
+                f"{key}={name} reads only {most} tokens. Set data.max_prompt_tokens and "
+                "rollout.max_new_tokens so that they add up to no more."
+            )
         return other
 
     def save_policy(self, policy: Any, folder: Path) -> None:
@@ -160,9 +171,11 @@ class LanguageTask(Task):
     def connect(self, policy: Any, runtime: Runtime) -> None:
         super().connect(policy, runtime)
         self.engine = build_engine(policy, runtime, self.recipe.rollout)
-        self.poser = Poser(policy, self.recipe.data)
         # A lambda, as a copy of the policy would take a bound method's whole task along.
         policy.respond = lambda prompt, deterministic: self._respond(prompt, deterministic)
+
+    def disconnect(self) -> None:
+        self.engine.close()
 
     def _respond(self, prompt: Any, deterministic: bool) -> str:
         data, row = self.recipe.data, prompt if isinstance(prompt, dict) else {"prompt": prompt}
@@ -171,7 +184,8 @@ class LanguageTask(Task):
             "prompt"
         }:
             data = data.model_copy(update={"template": None})
-        posed = self.poser.prompt(prompts.problem_of(row, data))
+        data = data.model_copy(update={"layouts": True})
+        posed = Poser(self.policy, data).prompt(prompts.problem_of(row, data))
         if len(posed.tokens) > self._room():
             raise InputError(
                 f"The prompt has {len(posed.tokens)} tokens, and {self._room()} fit. Shorten it."
@@ -213,7 +227,8 @@ class LanguageTask(Task):
             )
         if (split, whole) not in self._decks:
             room = (self.policy.max_length or _UNLIMITED) if whole else self._room()
-            pose = self.poser.conversation if whole else self.poser.prompt
+            poser = Poser(self.policy, data)
+            pose = poser.conversation if whole else poser.prompt
             limit = min(room, data.max_prompt_tokens or _UNLIMITED)
             self._decks[split, whole] = Deck(self.splits[split], pose, limit, split)
         return self._decks[split, whole]
@@ -275,4 +290,4 @@ class LanguageTask(Task):
         if self.scorer is not None:
             self.scorer.close()
         if hasattr(self, "engine"):
-            self.engine.close()
+            self.disconnect()
