@@ -164,7 +164,7 @@ def test_no_process_outlives_a_killed_trainer(run):
     trainer = spawn("train", "grpo", *words(run | {"train.iterations": 10**6}))
     try:
         until(lambda: metrics() or trainer.poll() is not None, 600)
-        assert trainer.poll() is None, trainer.communicate()[0]
+        assert trainer.poll() is None, trainer.stdout.read()
         family = psutil.Process(trainer.pid).children(recursive=True)
         leaders = {os.getpgid(process.pid) for process in family} - {os.getpgid(0)}
         family += [process for leader in leaders for process in group(leader)]

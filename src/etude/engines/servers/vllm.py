@@ -53,7 +53,7 @@ class VLLM(Dialect):
             raise Refused(f"it reports {mode}")
         if self.setup.lora_rank and not settings["lora_config"]:
             raise Refused("it takes no adapter")
-        if self.setup.tied and settings["device_config"]["device_type"] == "cpu":
+        if self.setup.tied and settings["parallel_config"]["worker_cls"].endswith("CPUWorker"):
             raise InputError(
                 "On a CPU, vLLM does not update an output layer that is tied to the embeddings, as "
                 "this model's is. Unset rollout.url: a server that Etude starts gets it untied."
