@@ -100,6 +100,8 @@ lint: .venv/has-dev
 benchmark: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/rows.py
+	.venv-peers/bin/python benchmarks/agreement.py
 
 benchmark-cluster: .venv/has-dev
 	$(BIN)/python benchmarks/overhead.py
@@ -112,3 +114,6 @@ learning: .venv/has-dev
 
 learning-vla: .venv/has-dev
 	$(BIN)/python benchmarks/embodied.py
+
+learning-llm: .venv/has-dev
+	$(BIN)/python benchmarks/language.py

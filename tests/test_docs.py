@@ -63,6 +63,7 @@ def test_own_reward(tiny_model):
     assert {"reward/right", "reward/brief"} <= metrics("runs/capitals")[0].keys()
 
 
+@pytest.mark.extras
 def test_language_models(tiny_model):
     assert "pass@4" in run_page("docs/language.md", tiny_model)
     assert Path("sums-adapter/adapter_model.safetensors").exists()

@@ -21,6 +21,13 @@ Images = Sequence[bytes]
 _KEPT_BYTES = 2**29  # an image is needed for its size, in sampling and in each update
 
 
+def opened(file: bytes) -> Any:
+    """Return an image upright and on white: what is transparent is often as black as the lines."""
+    images, operations = require("PIL.Image", "llm"), require("PIL.ImageOps", "llm")
+    upright = operations.exif_transpose(images.open(io.BytesIO(file))).convert("RGBA")
+    return images.alpha_composite(images.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
 class Sight:
     """Turns image files into the patches that a model's vision tower takes."""
 
@@ -40,13 +47,10 @@ class Sight:
         return made
 
     def _cut(self, file: bytes) -> tuple[Tensor, Tensor]:
-        images, operations = require("PIL.Image", "llm"), require("PIL.ImageOps", "llm")
+        too_large = require("PIL.Image", "llm").DecompressionBombError
         try:
-            upright = operations.exif_transpose(images.open(io.BytesIO(file))).convert("RGBA")
-            # What is transparent is often black too, as are the lines of a diagram.
-            flat = images.alpha_composite(images.new("RGBA", upright.size, "white"), upright)
-            made = self.processor(images=[flat.convert("RGB")], return_tensors="pt")
-        except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
+            made = self.processor(images=[opened(file)], return_tensors="pt")
+        except (OSError, ValueError, SyntaxError, too_large) as error:
             reason = "it is no image file" if "identify" in str(error) else first_line(error)
             raise InputError(f"an image can't be read ({reason}). Save it as PNG.") from None
         return made["pixel_values"], made["image_grid_thw"]

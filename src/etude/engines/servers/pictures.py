@@ -5,8 +5,7 @@ import functools
 import io
 from collections.abc import Sequence
 
-from etude.core.errors import require
-from etude.policies.vision import Sight
+from etude.policies.vision import Sight, opened
 
 
 def collapse(prompt: Sequence[int], placeholder: int | None, images: int) -> list[int]:
@@ -22,12 +21,9 @@ def collapse(prompt: Sequence[int], placeholder: int | None, images: int) -> lis
 @functools.lru_cache(maxsize=64)
 def data_url(sight: Sight, file: bytes) -> str:
     """Turn, flatten and resize an image as the trainer does, as each server has its own way."""
-    images, operations = require("PIL.Image", "llm"), require("PIL.ImageOps", "llm")
     rows, columns = sight.shape(file)
     side, buffer = sight.merge * sight.processor.patch_size, io.BytesIO()
-    upright = operations.exif_transpose(images.open(io.BytesIO(file))).convert("RGBA")
-    flat = images.alpha_composite(images.new("RGBA", upright.size, "white"), upright).convert("RGB")
-    sized = flat.resize((columns * side, rows * side), sight.processor.resample)
+    sized = opened(file).resize((columns * side, rows * side), sight.processor.resample)
     sized.info.clear()
     sized.save(buffer, "png", compress_level=1)
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

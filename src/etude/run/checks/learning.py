@@ -13,12 +13,14 @@ from etude.core.tree import leaves
 from etude.run.checks.finding import Finding, verdict
 
 
-def check_ratio(backend: SingleBackend, batch: Batch) -> Finding:
+def check_ratio(backend: SingleBackend, batch: Batch, served: bool = False) -> Finding:
+    """`served` says that a server sampled, which computes in bfloat16 on an accelerator."""
     batch = to_device(batch, backend.runtime.device)
     shift = backend.score("policy", batch)["logprob"] - batch["logprob"]
     shift = shift[batch["weight"] > 0].flatten()
     worst = float(shift[shift.abs().nan_to_num(torch.inf).argmax()].exp())
-    tolerance = 0.002 if backend.runtime.precision == "fp32" else 0.5
+    rounds = served and backend.runtime.device.type != "cpu"
+    tolerance = 0.002 if backend.runtime.precision == "fp32" and not rounds else 0.5
     return verdict(
         "ratio",
         None

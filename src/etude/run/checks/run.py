@@ -84,7 +84,7 @@ def _examine(job: Job) -> Iterator[Finding]:
         batch = source.collect(0)
     if is_language:
         yield from language.check_completions(task, batch)
-    yield learning.check_ratio(backend, batch)
+    yield learning.check_ratio(backend, batch, is_language and recipe.rollout.engine != "builtin")
 
     # Rewards that differ, so that a dull batch does not pass for a broken network.
     prepared = backend.prepare(batch | {"reward": torch.randn(num_rows(batch))}, progress=0.0)
