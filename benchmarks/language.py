@@ -52,7 +52,7 @@ def codes(keys: Keys, out: Path) -> Checks:
     rows = [{"prompt": f"What is the code of {n}?", "answer": "-".join(n[::-1])} for n in numbers]
     task = {
         "policy.model": MODEL,
-        "data.path": write(out / "demonstrations.jsonl", rows[200:232]),
+        "data.path": write(out / "demonstrations.jsonl", rows[200:208]),
         "data.test_path": write(out / "held-out.jsonl", rows[:200]),
         "data.held_out": 0,
         "reward.name": "exact",
@@ -63,19 +63,19 @@ def codes(keys: Keys, out: Path) -> Checks:
     print(f"base: {describe(base)}", flush=True)
     yield "the base model fails in 16 tries", base["pass@16"] == 0
 
-    tuning = task | {"algorithm.lr": 1e-4, "algorithm.minibatch_size": 16}
-    tuned = {n: train("sft", tuning | {"train.epochs": n}, out / f"sft-{n}") for n in (8, 24)}
+    tuning = task | {"algorithm.lr": 1e-4, "algorithm.minibatch_size": 8}
+    tuned = {n: train("sft", tuning | {"train.epochs": n}, out / f"sft-{n}") for n in (16, 48)}
+    best = out / f"sft-{max(tuned, key=lambda epochs: tuned[epochs]['eval']['success'])}"
     reinforcing = {
-        "policy.model": str(out / "sft-8"),
+        "policy.model": str(best),
         "data.path": write(out / "problems.jsonl", rows[232:]),
         "algorithm.lr": 1e-5,
         "algorithm.lr_schedule": "linear",
         "backend.micro_batch_size": 64,
-        "train.iterations": 32,
+        "train.iterations": 24,
     }
-    train("grpo", task | reinforcing, out / "sft-8-grpo")
-    best = max(tuned, key=lambda epochs: tuned[epochs]["eval"]["success"])
-    gain = etude.compare(out / f"sft-{best}", out / "sft-8-grpo")["difference"]
+    train("grpo", task | reinforcing, out / "sft-grpo")
+    gain = etude.compare(best, out / "sft-grpo")["difference"]
     yield f"RL beats the better fine-tuning by {describe(gain)}", gain["success_ci"][0] > 0
 
 

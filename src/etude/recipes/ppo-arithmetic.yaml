@@ -2,7 +2,7 @@
 extends: grpo-arithmetic
 algorithm:
   name: ppo
-  prompts: 16
+  prompts: 8
   group_size: 4
   critic_lr: 2e-5
 train:
