@@ -26,7 +26,7 @@ def read(path="d.jsonl", **config):
 def meaning(path, **config):
     splits = load_splits(DataConfig(path=path, held_out=1, **config))
     sides = [[problem.prompt for problem in splits[side]] for side in ("train", "test")]
-    return read(path, **config), sides, splits.fingerprints()["the problems"]
+    return read(path, **config), sides, splits.fingerprints()["the content of the data"]
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def test_a_large_source_gives_what_a_small_one_would(shape, path, large):
     sent = pickle.dumps(load_splits(DataConfig(path=path)))
     Path(path).unlink()
     assert everything(pickle.loads(sent)) == everything(small)
-    assert list(pickle.loads(sent).fingerprints()) == ["the problems"]
+    assert list(pickle.loads(sent).fingerprints()) == ["the content of the data"]
 
 
 def test_a_large_source_is_checked_as_it_is_read(large):

@@ -2,6 +2,8 @@
 
 import json
 import textwrap
+from collections.abc import Iterator
+from typing import Any
 
 from etude.core.config import Config
 from etude.core.recipe import escape, read_recipe, shipped, to_yaml
@@ -30,16 +32,16 @@ def explain(name: str) -> str:
             f"{note}\n{to_yaml({'stages': Stages(draft, {}, 0).listed()}, escaped=True)}".rstrip()
         )
     job = Job(draft, blank=True)
-    lines = []
-    for key, value in escape(job.settings()).items():
-        section = getattr(job.recipe, key)
-        if isinstance(section, Config):
-            lines += ["", f"{key}:"]
-            for inner, item in value.items():
-                lines += _entry(type(section), inner, item, indent="  ")
+    return "\n".join(_section(job.recipe, escape(job.settings()), indent=""))
+
+
+def _section(config: Config, values: dict[str, Any], indent: str) -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(inner := getattr(config, key), Config):
+            yield from [f"{indent}{key}:"] if indent else ["", f"{key}:"]
+            yield from _section(inner, value, f"{indent}  ")
         else:
-            lines += _entry(job.Recipe, key, value, indent="")
-    return "\n".join(lines)
+            yield from _entry(type(config), key, value, indent)
 
 
 def _entry(cls: type[Config], key: str, value: object, indent: str) -> list[str]:

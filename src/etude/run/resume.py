@@ -61,7 +61,7 @@ def _changes(old: State, new: State, position: Position) -> Iterator[str]:
         if not movable and before != value:
             yield f"{key} was {json.dumps(before)} and is now {json.dumps(value)}"
     compared = dict(new["fingerprints"])
-    if "the problems" in old["fingerprints"].keys() & compared:
+    if "the content of the data" in old["fingerprints"].keys() & compared:
         compared.pop("the data", None)  # which earlier runs have, and which a file's format changes
     for label, digest in compared.items():
         if old["fingerprints"].get(label, digest) != digest:

@@ -77,10 +77,12 @@ class Splits:
         return Problems(*((s, s.usable[s.usable < s.checked]) for s in self._sources.values()))
 
     def fingerprints(self) -> dict[str, str]:
-        """Of a small source, "the data" hashes how it is spelt and "the problems" what it says."""
+        """Hash what the rows say and, of a small source, how they are spelt ("the data")."""
         main = self._sources["train"]
         found = {"the data": main.stored_digest} if main.stored_digest else {}
-        return found | {"the problems": " ".join(s.digest for s in self._sources.values())}
+        return found | {
+            "the content of the data": " ".join(s.digest for s in self._sources.values())
+        }
 
 
 def _distinct(source: Source, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
