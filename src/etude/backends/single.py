@@ -58,19 +58,23 @@ class SingleBackend(Backend):
             say("The update runs uncompiled, because of backend.cpu_offload or micro_batch_tokens.")
             self.runtime = replace(runtime, compile=False)
         self._place()
-        self.steps = {
+        self.steps = self._build_steps()
+        self._minibatches_seen = 0
+        self._logged: defaultdict[str, list[float]] = defaultdict(list)
+
+    def _build_steps(self) -> dict[str, Step]:
+        steps = {
             name: self.step_class(name, update, self)
-            for name, update in algorithm.updates().items()
+            for name, update in self.algorithm.updates().items()
         }
-        covered = {name for step in self.steps.values() for name in step.update.trains}
+        covered = {name for step in steps.values() for name in step.update.trains}
         for name in self.declared.keys() - covered - {"policy"}:
             if self.declared[name].role == "trained":
                 raise InputError(
                     f"No update trains the model '{name}'. Name it in an Update's `trains`, or "
                     "declare it as 'frozen'."
                 )
-        self._minibatches_seen = 0
-        self._logged: defaultdict[str, list[float]] = defaultdict(list)
+        return steps
 
     def _place(self) -> None:
         self.modules.to(self.runtime.device)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from etude.core.batch import Batch, num_rows
 from etude.core.config import Config
@@ -235,3 +236,15 @@ class Algorithm:
         The backend takes the mean under `minibatch["weight"]`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, minibatch).")
+
+
+class EagerAlgorithm(Algorithm):
+    """Takes its own optimiser steps, in one process and uncompiled."""
+
+    def optimisers(self, models: Mapping[str, Any]) -> dict[str, Optimizer]:
+        """Build those that checkpoints are to hold. `update` finds them in `ctx.optimisers`."""
+        return {}
+
+    def update(self, batch: Batch, ctx: Context) -> Mapping[str, Tensor | float] | None:
+        """Learn from a prepared batch, whose `lr` is the scheduled rate. Return any metrics."""
+        raise NotImplementedError(f"{type(self).__name__} must define update(batch, ctx).")

@@ -9,10 +9,11 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from etude.backends.eager import EagerBackend
 from etude.backends.parallel import ParallelBackend
 from etude.backends.single import SingleBackend
 from etude.core import devices, seeds, shards, store, timeline
-from etude.core.interfaces import Source
+from etude.core.interfaces import Algorithm, EagerAlgorithm, Source
 from etude.core.ranks import Ranks
 from etude.core.scores import Scores
 from etude.core.seeds import Split
@@ -48,7 +49,9 @@ class Trainer(Protocol):
     def timelines(self) -> dict[str, timeline.Timeline]: ...
 
 
-def backend_class(name: str) -> type[SingleBackend]:
+def backend_class(name: str, algorithm: Algorithm) -> type[SingleBackend]:
+    if isinstance(algorithm, EagerAlgorithm):
+        return EagerBackend
     if name == "fsdp":
         from etude.backends.sharded import ShardedBackend
 
@@ -72,7 +75,7 @@ class Learner:
             cleanup.callback(dist.destroy_process_group)
         workers = self._workers()
         self.algorithm = job.build_algorithm()
-        self.backend = backend_class(recipe.backend.name)(
+        self.backend = backend_class(recipe.backend.name, self.algorithm)(
             recipe.backend, self.algorithm, job.policy, job.runtime, recipe.seed, self.ranks
         )
         self.feed = None if workers is None else self._feed(workers)
