@@ -84,7 +84,9 @@ def summarise(side: Side, workload: Any, threads: int) -> dict[str, Any]:
     }
 
 
-def measure(name: str, peers_python: str, thread_counts: list[int], cache: str) -> dict[str, Any]:
+def measure(
+    name: str, peers_python: str, thread_counts: list[int], stretches: int, cache: str
+) -> dict[str, Any]:
     """Return each side's result at its best thread count."""
     workload, rows = WORKLOADS[name], {}
     is_control = isinstance(workload, Control)
@@ -98,10 +100,10 @@ def measure(name: str, peers_python: str, thread_counts: list[int], cache: str) 
             python = sys.executable if library == "etude" else peers_python
             # Etude's stretches hold more iterations, so that all take about as long.
             turn = workload.window * (4 if is_control and library == "etude" else 1)
-            arguments = (library, name, threads, 4 * turn, *keys)
+            arguments = (library, name, threads, (1 + stretches) * turn, *keys)
             sides.append(Side(python, *arguments, turn=turn, cache=cache))
             sides[-1].await_turn_end()
-        for side in sides * 3:
+        for side in sides * stretches:
             side.take_turn()
         for (label, threads), side in zip(group, sides, strict=True):
             row = summarise(side, workload, threads)
@@ -111,13 +113,13 @@ def measure(name: str, peers_python: str, thread_counts: list[int], cache: str) 
     return rows
 
 
-def compare(name: str, peers_python: str, thread_counts: list[int]) -> None:
+def compare(name: str, peers_python: str, thread_counts: list[int], stretches: int) -> None:
     print(f"\n{name}\n")
     with tempfile.TemporaryDirectory() as cache:
         if isinstance(WORKLOADS[name], Control):
             cold = Side(sys.executable, "etude", name, thread_counts[0], 1, cache=cache).result()
             print(f"With a cold cache, Etude's first iteration ends after {cold['start']:.1f} s.\n")
-        rows = measure(name, peers_python, thread_counts, cache)
+        rows = measure(name, peers_python, thread_counts, stretches, cache)
     print("| Side | Threads | Steps/s | Etude is | Iteration (s) | Start (s) | Peak GB | Tokens |")
     print("|---|---|---|---|---|---|---|---|")
     for label, row in rows.items():
@@ -139,9 +141,10 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python with the peers")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, os.cpu_count() or 1}))
+    parser.add_argument("--stretches", type=int, default=3)
     arguments = parser.parse_args()
     for name in arguments.workloads:
-        compare(name, arguments.peers, arguments.threads)
+        compare(name, arguments.peers, arguments.threads, arguments.stretches)
 
 
 if __name__ == "__main__":
