@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
-.PHONY: test-servers benchmark benchmark-cluster learning learning-vla
+.PHONY: test-servers benchmark benchmark-cluster learning learning-vla learning-llm
 install: .venv/has-dev
 
 $(BIN)/python:
