@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import json
 import signal
 import sys
@@ -176,6 +177,8 @@ def doctor() -> None:
 
 
 def main() -> None:
+    # At the usual 700, the collector takes a fifth of the time that the imports do.
+    gc.set_threshold(max(10_000, gc.get_threshold()[0]))
     try:
         app(prog_name="etude")
     except EtudeError as error:
