@@ -25,6 +25,7 @@ from etude.core.tree import fill, leaves, walk
 
 _NOT_USERS = ("builtins", "abc", "torch.", "etude.")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_FRESH = object()
 
 
 class NotCompilable(Exception):
@@ -90,8 +91,11 @@ class Graph:
             for path, _, key in [name.rpartition(".")]
         ]
         self._direct: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
-        self._watched = [*module.modules(), *watched]
-        self._constants = _attributes(self._watched)
+        self._constants = [
+            (owner, name, _FRESH if _can_change(value) else value, _frozen_into_a_graph(value))
+            for owner in (*module.modules(), *watched)
+            for name, value in _own_attributes(owner).items()
+        ]
         try:
             with _compiler_conditions():
                 self._build(fixed, moving)
@@ -101,6 +105,8 @@ class Graph:
             raise NotCompilable(f"it does not trace: {first_line(error)[:160]}") from error
         finally:
             Graph.seconds_compiling += time.monotonic() - started
+        self._given: list[Any] = [_FRESH] * len(self._shapes)
+        self._bound = self._given.copy()
         self.bind(fixed)
 
     def _inputs(self, fixed: Any) -> dict[Any, Any]:
@@ -151,11 +157,12 @@ class Graph:
         self._run = _compile(traced, [*used, *examples[len(names) :]])
 
     def _require_same_constants(self) -> None:
-        now = _attributes(self._watched)
-        for (owner, name), value in self._constants.items():
-            if now.get((owner, name)) != value:
+        for owner, name, first, snapshot in self._constants:
+            held = vars(owner)
+            now = held[name] if name in held else getattr(type(owner), name, None)
+            if now is not first and _frozen_into_a_graph(now) != snapshot:
                 raise NotCompilable(
-                    f"{type(self._watched[owner]).__name__}.{name} changes during the run; keep it "
+                    f"{type(owner).__name__}.{name} changes during the run; keep it "
                     "as a tensor in the algorithm's `state` or in a buffer"
                 )
 
@@ -163,14 +170,15 @@ class Graph:
         """Point the graph at new fixed tensors, or raise `NotCompilable` if it no longer holds."""
         self._require_same_constants()
         inputs = self._inputs(fixed)
-        self._bound = []
-        for name, expected in self._shapes.items():
-            tensor = inputs.get(name)
+        for place, (name, expected) in enumerate(self._shapes.items()):
+            tensor: Any = inputs.get(name)
+            if tensor is self._given[place] and tensor.data_ptr() == self._bound[place].data_ptr():
+                continue
             if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != expected:
                 raise NotCompilable(f"the shape of {name} changes from batch to batch")
             if isinstance(name, str) and not tensor.is_contiguous():  # a copy would get the writes
                 raise NotCompilable(f"{name.removeprefix('module.')} is not contiguous in memory")
-            self._bound.append(tensor.detach().contiguous())
+            self._given[place], self._bound[place] = tensor, tensor.detach().contiguous()
 
     def __call__(self, *moving: Tensor) -> Sequence[Tensor]:
         """Return the leaves of the function's result, in order."""
@@ -180,12 +188,13 @@ class Graph:
         return self._direct([*self._bound, *moving])
 
 
-def _attributes(owners: Sequence[object]) -> dict[tuple[int, str], Any]:
-    return {
-        (index, name): _frozen_into_a_graph(value)
-        for index, owner in enumerate(owners)
-        for name, value in _own_attributes(owner).items()
-    }
+def _can_change(value: Any) -> bool:
+    """Say whether it takes more than its identity to know that a value is still the same."""
+    if isinstance(value, BaseModel):
+        return not value.model_config.get("frozen")
+    if isinstance(value, tuple):
+        return any(map(_can_change, value))
+    return isinstance(value, dict | list | np.ndarray | np.random.Generator)
 
 
 def _own_attributes(owner: object) -> dict[str, Any]:
@@ -238,12 +247,16 @@ def _compiler_conditions() -> Iterator[None]:
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
 
-    def mm(a: Tensor, b: Tensor) -> Any:
+    def is_thin(a: Tensor, b: Tensor) -> bool:
         # For a thin product, calling BLAS costs more than a loop that fuses with its neighbours.
-        sizes = (*a.shape, b.shape[1])
-        if a.is_cpu and a.dtype == torch.float32 and min(sizes) <= 4 and max(sizes) <= 1024:
-            return (a[:, :, None] * b[None]).sum(1)
-        return NotImplemented
+        sizes = (*a.shape[-2:], b.shape[-1])
+        return a.is_cpu and a.dtype == torch.float32 and min(sizes) <= 4 and max(sizes) <= 1024
+
+    def mm(a: Tensor, b: Tensor) -> Any:
+        return (a[:, :, None] * b[None]).sum(1) if is_thin(a, b) else NotImplemented
+
+    def bmm(a: Tensor, b: Tensor) -> Any:
+        return (a[..., None] * b[:, None]).sum(2) if is_thin(a, b) else NotImplemented
 
     def addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
         product = NotImplemented if scales else mm(a, b)
@@ -257,6 +270,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
     return {
         aten.mm.default: mm,
+        aten.bmm.default: bmm,
         aten.addmm.default: addmm,
         aten.native_batch_norm.default: batch_norm,
     }

@@ -72,7 +72,12 @@ class Source(ABC):
     """How much experience it has yielded, in the unit of `train.steps`."""
 
     @abstractmethod
-    def collect(self, version: int) -> Batch: ...
+    def collect(self, version: int) -> Batch:
+        """Return a batch, which is empty if there is nothing to learn from yet."""
+
+    def collect_alone(self, version: int) -> Batch:
+        """Collect, and leave nothing running meanwhile, as the next update may be traced."""
+        return self.collect(version)
 
     @abstractmethod
     def metrics(self) -> dict[str, float]:
@@ -117,6 +122,8 @@ class Model:
     follows: str = "policy"
     """The model that an averaged one moves toward, after each step that trains it."""
     rate: float = 0.005
+    period: int = 1
+    """It moves after every `period`-th of those steps."""
 
 
 @dataclass(frozen=True)
@@ -204,6 +211,15 @@ class Algorithm:
     Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
     cycles: int = 1
     """Rounds of collecting and learning in one iteration."""
+    policy_keys: ClassVar[dict[str, Any]] = {}
+    """The `policy` keys of a recipe that leaves `policy.name` unset."""
+    shuffles_rows: ClassVar[bool] = True
+    """If not, minibatches take the rows in the order of their `group`."""
+    steps_in_a_row: int = 1
+    """How many of a minibatch's samples each row holds once the batch is prepared."""
+    carries_state: ClassVar[bool] = False
+    uses_batch_statistics: ClassVar[bool] = False
+    """Then a minibatch can't be split over ranks or forward passes."""
     open_model: Callable[[str | None, str], Policy]
     """Opens a model that can score the policy's actions, given its name and the key of that."""
 
@@ -211,6 +227,10 @@ class Algorithm:
         self.config = config
         self.state: dict[str, Tensor] = {}
         """What changes during a run. It is checkpointed, and is an input of compiled updates."""
+
+    def rows_per_step(self) -> int | None:
+        size: int | None = self.config.minibatch_size
+        return size and size // self.steps_in_a_row
 
     def models(self, policy: Policy) -> dict[str, Model]:
         return {"policy": Model(policy)}

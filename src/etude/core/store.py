@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from etude.core import shards
 from etude.core.errors import DamagedError, InputError, first_line
+from etude.core.ledger import Ledger, StoredLedger
 
 
 def checksum(path: Path) -> str:
@@ -85,8 +86,10 @@ def write_manifest(
     write_json(path, {"format": version, "checksums": checksums, **fields})
 
 
-def read_manifest(path: Path, version: int) -> dict[str, Any]:
-    """Return a manifest, once its format is known to be readable and its files whole."""
+def read_manifest(
+    path: Path, version: int, needs: Callable[[str], bool] = lambda _: True
+) -> dict[str, Any]:
+    """Return a manifest, once its format is known to be readable and the files it `needs` whole."""
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         if manifest["format"] > version:
@@ -97,6 +100,7 @@ def read_manifest(path: Path, version: int) -> dict[str, Any]:
         wrong = [
             file
             for name, expected in manifest["checksums"].items()
+            if needs(name)
             if not (file := path.parent / Path(name).name).is_file() or checksum(file) != expected
         ]
     except InputError:
@@ -117,6 +121,8 @@ def _strip(state: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
             return {key: strip(item, f"{name}/{key}") for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [strip(item, f"{name}/{i}") for i, item in enumerate(value)]
+        if isinstance(value, Ledger):
+            return {"$ledger": value.name, "rows": [value.rows.start, value.rows.stop]}
         if not isinstance(value, Tensor):
             return value
         tensors[name] = value
@@ -170,6 +176,8 @@ def load_state(folder: Path) -> dict[str, Any]:
             pieces.setdefault(name, []).append((int(start), rows))
 
     def restore(item: dict[str, Any]) -> Any:
+        if "$ledger" in item:
+            return StoredLedger(item["$ledger"], range(*item["rows"]), folder)
         if "$pieces" in item:
             return shards.Pieces(torch.Size(item["shape"]), pieces[item["$pieces"]])
         return tensors[item["$tensor"]] if "$tensor" in item else item
