@@ -53,7 +53,7 @@ class ParallelStep(Step):
             for parameter, grad, total, count in zip(parameters, grads, sums, had, strict=True):
                 parameter.grad = grad.copy_(total.view_as(grad)) if count or not worked else None
 
-    def finish_batch(self) -> dict[str, Tensor]:
+    def finish_batch(self) -> dict[str, np.ndarray]:
         results, self._results = self._results, []
         mine = [[{k: float(v) for k, v in part.items()} for part in parts] for parts, _ in results]
         for (_, norm), *by_rank in zip(results, *self.ctx.ranks.gather(mine), strict=True):
@@ -61,7 +61,7 @@ class ParallelStep(Step):
             self._results.append(combine(parts) | {"grad_norm": float(norm)})
         rows, self._results = self._results, []
         names = dict.fromkeys(name for row in rows for name in row)
-        return {name: torch.tensor([row.get(name, math.nan) for row in rows]) for name in names}
+        return {n: np.array([row.get(n, math.nan) for row in rows], np.float32) for n in names}
 
     def _compiles(self) -> bool:
         # Batch statistics would count the padding.
@@ -69,7 +69,7 @@ class ParallelStep(Step):
 
     def _compiled(self, minibatch: Batch) -> list[Outputs] | None:
         """Run forward and backward as a graph, on micro-batches that are padded to one size."""
-        usual = (self.algorithm.config.minibatch_size or 0) / self.ctx.ranks.size
+        usual = (self.algorithm.rows_per_step() or 0) / self.ctx.ranks.size
         # A rank's share of a shuffled minibatch varies by its square root.
         size = self.micro_batch_size or math.ceil(usual + 2 * usual**0.5) or self.ctx.rows
         given = without_python_values(minibatch | {"meta": None})

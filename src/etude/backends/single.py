@@ -1,6 +1,7 @@
 """The backend for one process and one device."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from etude.backends.average import Average
 from etude.backends.config import BackendConfig
 from etude.backends.step import Step
 from etude.core import partition, seeds, shards, timeline
@@ -59,6 +61,11 @@ class SingleBackend(Backend):
             self.runtime = replace(runtime, compile=False)
         self._place()
         self.steps = self._build_steps()
+        self._averages = [
+            Average(model, self.models[model.follows])
+            for model in self.declared.values()
+            if model.role == "averaged"
+        ]
         self._minibatches_seen = 0
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -120,15 +127,13 @@ class SingleBackend(Backend):
     @timeline.span("update")
     def learn(self, batch: Batch, *, progress: float, lr: float) -> None:
         prepared = self.prepare(batch, progress)
-        averaged = [model for model in self.declared.values() if model.role == "averaged"]
         for rows in self._minibatches(prepared):
             for step in self.steps.values():
                 if self._minibatches_seen % step.update.period == 0:
                     if not step(prepared, rows, lr):  # before NaN weights trip the user's code
                         self._record(step, prefix="")
-                    for model in averaged:
-                        if model.follows in step.update.trains:
-                            _move_toward(model.module, self.models[model.follows], model.rate)
+                    for average in self._averages:
+                        average.follow(step.update.trains, step.optimiser.steps)
             self._minibatches_seen += 1
         for index, step in enumerate(self.steps.values()):
             self._record(step, prefix=f"{step.name}/" if index else "")
@@ -139,9 +144,11 @@ class SingleBackend(Backend):
         """Shuffle by group id, so the order is the same on any rank and groups stay together."""
         config, (groups, mine) = self.algorithm.config, self._groups(batch)
         for epoch in range(config.epochs):
-            keys = seeds.keys(seeds.key(self.seed, "minibatch", self.version, epoch), groups)
+            keys = groups
+            if self.algorithm.shuffles_rows:
+                keys = seeds.keys(seeds.key(self.seed, "minibatch", self.version, epoch), groups)
             order = torch.from_numpy(np.argsort(keys, kind="stable")).to(self.runtime.device)
-            for rows in order.split(config.minibatch_size or len(groups)):
+            for rows in order.split(self.algorithm.rows_per_step() or len(groups)):
                 if len(mine) < len(groups):
                     rows = rows[(rows >= mine.start) & (rows < mine.stop)] - mine.start
                 yield rows
@@ -151,7 +158,7 @@ class SingleBackend(Backend):
         return batch["group"].cpu().numpy(), range(num_rows(batch))
 
     def _record(self, step: Step, prefix: str) -> None:
-        results = {name: values.numpy() for name, values in step.finish_batch().items()}
+        results = step.finish_batch()
         if results and not (finite := np.isfinite(results["grad_norm"] + results["loss"])).all():
             first = int(finite.argmin())
             broken = [name for name, values in results.items() if not np.isfinite(values[first])]
@@ -162,7 +169,9 @@ class SingleBackend(Backend):
                 "`etude check` names the parameters."
             )
         for name, values in results.items():
-            if len(known := values[np.isfinite(values)]):
+            if len(values) == 1 and math.isfinite(values[0]):  # off-policy, after every step
+                self.log(prefix + name, values[0])
+            elif len(known := values[np.isfinite(values)]):
                 self.log(prefix + name, known.mean())
 
     def metrics(self) -> dict[str, float]:
@@ -229,9 +238,3 @@ def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
     return checkpoint(functools.partial(forward, **options), *arguments, use_reentrant=False)
-
-
-def _move_toward(average: nn.Module, source: nn.Module, rate: float) -> None:
-    for mine, theirs in zip(weights(average).values(), weights(source).values(), strict=True):
-        mine, theirs = shards.local(mine), shards.local(theirs)
-        mine.lerp_(theirs, rate) if mine.is_floating_point() else mine.copy_(theirs)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -76,7 +77,7 @@ class Step:
     def _mode(self) -> Any:
         return self._training() if self.update.train_mode else _AS_IT_IS
 
-    def finish_batch(self) -> dict[str, Tensor]:
+    def finish_batch(self) -> dict[str, np.ndarray]:
         """Return each metric's value at each of the batch's steps."""
         results, self._results = self._results, []
         self._bound.clear()
@@ -86,7 +87,7 @@ class Step:
             table = torch.stack(results)
         else:  # a metric appeared part of the way through
             table = nn.utils.rnn.pad_sequence(results, True, torch.nan)
-        return dict(zip(self._names, table.cpu().T, strict=False))
+        return dict(zip(self._names, table.cpu().numpy().T, strict=False))
 
     def backward(self, minibatch: Batch) -> Outputs:
         """Accumulate a minibatch's gradient in `grad`, and return its weighted terms."""

@@ -1,0 +1,36 @@
+"""Moves an averaged model toward the one that it follows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from etude.core import shards
+from etude.core.interfaces import Model
+from etude.core.store import weights
+
+
+def _slots(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Return where each tensor is kept rather than the tensor, as a buffer may be assigned anew."""
+    names = (name.rpartition(".") for name in weights(module))
+    return [(module.get_submodule(path), key) for path, _, key in names]
+
+
+class Average:
+    def __init__(self, model: Model, followed: nn.Module) -> None:
+        self.model = model
+        self._pairs = list(zip(_slots(model.module), _slots(followed), strict=True))
+
+    def follow(self, trained: Sequence[str], steps: int) -> None:
+        """Call it after an optimiser's step, with the models that it trains and its count."""
+        if self.model.follows not in trained or steps % self.model.period:
+            return
+        moving: list[Any] = []
+        with torch.no_grad():
+            for mine, theirs in self._pairs:
+                pair = shards.local(getattr(*mine)), shards.local(getattr(*theirs))
+                moving.append(pair) if pair[0].is_floating_point() else pair[0].copy_(pair[1])
+            if moving:
+                averages, sources = zip(*moving, strict=True)
+                torch._foreach_lerp_(averages, sources, self.model.rate)
