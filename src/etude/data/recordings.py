@@ -2,8 +2,7 @@
 
 import functools
 import hashlib
-import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -20,12 +19,15 @@ from etude.core.errors import InputError, suggest
 from etude.core.seeds import Split
 from etude.data.images import resized
 from etude.data.lerobot import Dataset
+from etude.data.numbers import episode_numbers
 
 STATE, DONE, INTERVENTION = "observation.state", "next.done", "intervention"
 _SAMPLED = 200_000  # frames from which quantiles are taken
 
 
 class RecordingsConfig(Config):
+    added_keys = ("labels",)
+
     path: str | None = None
     """The folder of a LeRobot data set, v2.1 or v3."""
     episodes: list[NonNegativeInt | str] = []  # noqa: RUF012 - pydantic copies it
@@ -46,6 +48,8 @@ class RecordingsConfig(Config):
     """The frames that are held, and shuffled, at once."""
     success_key: str = "next.success"
     """The column that marks success. One that starts with next. speaks of the following frame."""
+    labels: str | None = None
+    """For `cfg`: the folder in which a stage with `job: label` has marked the good frames."""
     action_units: list[str] | None = None
     """The unit of each dimension, or one for all, if the data set does not say."""
     action_mode: ActionMode | None = None
@@ -67,8 +71,16 @@ def windows(actions: Any, usable: Any, last: Any, horizon: int, rows: Any = None
     return {"action": torch.from_numpy(actions[index]), "mask": torch.from_numpy(mask)}
 
 
+def _has_closing_frame(table: dict[str, np.ndarray]) -> bool:
+    done = table.get(DONE, np.zeros(0))
+    return len(done) > 1 and np.count_nonzero(done[-3:-1]) == 1 and bool(done[-2])
+
+
 class Recordings:
     """With `stratified`, successes are held out in their proportion, however rare they are."""
+
+    annotate: Callable[[int], dict[str, np.ndarray]] | None = None
+    """Gives more columns of an episode, for `read` to add."""
 
     def __init__(self, config: RecordingsConfig, *, stratified: bool = False) -> None:
         assert config.path is not None
@@ -107,21 +119,13 @@ class Recordings:
                 f"{why} needs the column '{column}', and {self.config.path} has none. {hint}"
             )
 
+    def numbers(self, entries: Iterable[int | str], key: str) -> list[int]:
+        return episode_numbers(entries, sorted(self.dataset.lengths), key, self.config.path)
+
     def _chosen(self) -> list[int]:
-        lengths, chosen = self.dataset.lengths, set[int]()
-        for entry in map(str, self.config.episodes):
-            if not (span := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", entry.replace(" ", ""))):
-                raise InputError(
-                    f"data.episodes: '{entry}' is no episode. Write such as [0-9, 15]."
-                )
-            first, last = int(span[1]), int(span[2] or span[1])
-            if first > last or not {first, last} <= lengths.keys():
-                raise InputError(
-                    f"data.episodes names {entry}, and {self.config.path} has episodes "
-                    f"{min(lengths)} to {max(lengths)}. Choose among those."
-                )
-            chosen |= {episode for episode in lengths if first <= episode <= last}
-        episodes = sorted(chosen or lengths)
+        episodes = self.numbers(self.config.episodes, "data.episodes") or sorted(
+            self.dataset.lengths
+        )
         if self.config.keep == "all":
             return episodes
         column = self.config.success_key if self.config.keep == "successes" else INTERVENTION
@@ -197,8 +201,7 @@ class Recordings:
     def _usable(self, table: dict[str, np.ndarray]) -> np.ndarray:
         """Return the frames whose action is to be imitated. One after the end has none."""
         usable = np.ones(len(table["action"]), bool)
-        if DONE in table and len(usable) > 1 and np.count_nonzero(table[DONE][-3:-1]) == 1:
-            usable[-1] = not table[DONE][-2]
+        usable[-1] = not _has_closing_frame(table)
         if self.config.keep == "interventions":
             usable &= table[INTERVENTION] > 0
         return usable
@@ -227,6 +230,35 @@ class Recordings:
                 f"{self.config.path}. Record successes and failures, or set data.success_key."
             )
 
+    def outcomes(self, episode: int) -> dict[str, np.ndarray]:
+        """Return for each frame the steps that are left with its own, and how the episode went."""
+        table = self._table(episode)
+        frames = np.arange(len(table["action"]))
+        steps = len(frames) - _has_closing_frame(table)
+        return {
+            "steps": np.full_like(frames, steps),
+            "steps_left": steps - frames,
+            "following": frames[::-1].copy(),
+            "won": np.full(len(frames), np.any(table.get(self.config.success_key, 0) > 0)),
+        }
+
+    def require_flags(self) -> None:
+        self._require(self.config.success_key, "RECAP")
+
+    def require_outcomes(self) -> None:
+        self.require_flags()
+        if not any(self.outcomes(episode)["won"][0] for episode in self.splits["train"]):
+            raise InputError(
+                f"RECAP has nothing to aim for, as no episode of {self.config.path} that it trains "
+                "on succeeds. Record some that do, or set data.success_key."
+            )
+
+    def corrections(self, episode: int) -> np.ndarray:
+        """Return the steps that a person took in an episode in which a policy also acted."""
+        table = self._table(episode)
+        taken = table.get(INTERVENTION, np.zeros(len(table["action"]))) > 0
+        return taken & ~taken[: len(taken) - _has_closing_frame(table)].all()
+
     def read(self, episode: int, start: int, stop: int, horizon: int) -> Batch:
         """Return some frames, each with the chunk of actions that begins there."""
         table, size = self._table(episode), self.config.image_size
@@ -243,10 +275,10 @@ class Recordings:
             ),
         }
         chunks = windows(table["action"], self._usable(table), last, horizon, rows)
-        return {
-            "obs": obs,
-            "success": torch.from_numpy(self._successes(table)[start:stop]),
-        } | chunks
+        more = {"success": self._successes(table)} | (
+            self.annotate(episode) if self.annotate else {}
+        )
+        return {"obs": obs} | {n: torch.from_numpy(x[start:stop]) for n, x in more.items()} | chunks
 
     def normalization(self, kind: str) -> Normalization:
         """Take the statistics of the training episodes, or of every n-th frame of very many."""

@@ -12,16 +12,24 @@ from etude.data.recordings import Recordings
 _PIECE = 16  # frames that are read together, as seeking in a video is slow
 
 
+def draw_offsets(following: torch.Tensor, stride: int, rng: Rng) -> torch.Tensor:
+    """Draw from 1 up to `stride`, or to the frames that follow. A last frame gets 0."""
+    most = following.clamp(max=stride)
+    return ((rng.uniform() * most).long() + 1).minimum(most)
+
+
 class Stream:
     """What lies at a position depends only on the seed, so there is no state to save.
 
     An epoch shuffles pieces of episodes into blocks that fit the buffer, and then each block.
+    With a `stride`, an example also has the observation `later`, which is `offset` frames on.
     """
 
-    def __init__(self, recordings: Recordings, horizon: int, seed: int) -> None:
+    def __init__(self, recordings: Recordings, horizon: int, seed: int, stride: int = 0) -> None:
         self.recordings, self.horizon, self._key = recordings, horizon, seeds.key(seed, "data")
-        self.frames = recordings.frames("train")
+        self.frames, self.stride = recordings.frames("train"), stride
         row = recordings.frame_bytes + 4 * horizon * recordings.embodiment.action_size + 128
+        row += row * stride // _PIECE  # a piece is read with the frames after it
         # Joining the pieces of a block holds it twice for a moment.
         self.room = max(_PIECE, recordings.config.buffer_mb * 2**20 // (2 * row))
         episodes = recordings.splits["train"]
@@ -35,7 +43,7 @@ class Stream:
         self._pieces = np.concatenate(pieces)
         self._sizes = self._pieces[:, 2] - self._pieces[:, 1]
         self._first_frames = self._sizes.cumsum() - self._sizes
-        self._held: tuple[np.ndarray, Batch] | None = None
+        self._held: tuple[np.ndarray, Batch, torch.Tensor] | None = None
 
     def _blocks(self, epoch: int) -> list[np.ndarray]:
         pieces = np.arange(len(self._pieces))
@@ -44,16 +52,28 @@ class Stream:
         order = seeds.keys(seeds.key(self._key, "pieces", epoch), pieces).argsort()
         return np.array_split(order, -(-len(order) // (self.room // _PIECE)))
 
-    def _load(self, pieces: np.ndarray) -> Batch:
+    def _load(self, pieces: np.ndarray) -> tuple[Batch, torch.Tensor]:
+        """Return the frames of a block, and the rows among them that are its examples."""
         if self._held is None or not np.array_equal(self._held[0], pieces):
-            self._held, parts = None, []
+            self._held, parts, own = None, [], []
             for piece in np.sort(pieces).tolist():
                 episode, start, stop = self._pieces[piece].tolist()
-                part = self.recordings.read(episode, start, stop, self.horizon)
-                part["frame"] = torch.arange(self._sizes[piece]) + self._first_frames[piece]
+                end = min(stop + self.stride, self.recordings.dataset.lengths[episode])
+                part = self.recordings.read(episode, start, end, self.horizon)
+                part["frame"] = torch.arange(end - start) + self._first_frames[piece]
                 parts.append(part)
-            self._held = pieces, concat(parts)
-        return self._held[1]
+                own.append(torch.arange(start, end) < stop)
+            self._held = pieces, concat(parts), torch.cat(own).nonzero()[:, 0]
+        return self._held[1:]
+
+    def _examples(self, pieces: np.ndarray, chosen: np.ndarray, first: int) -> Batch:
+        block, own = self._load(pieces)
+        batch: Batch = select(block, rows := own[torch.from_numpy(chosen)])
+        batch["key"] = torch.from_numpy(seeds.keys(self._key, first + np.arange(len(rows))))
+        if self.stride:
+            batch["offset"] = draw_offsets(batch["following"], self.stride, Rng(batch["key"]))
+            batch["later"] = select(block["obs"], rows + batch["offset"])
+        return batch
 
     def take(self, positions: range) -> Batch:
         """Return those examples. `frame` numbers each among the training frames."""
@@ -66,11 +86,12 @@ class Stream:
                 offset -= size
             order = seeds.keys(seeds.key(self._key, epoch, number), np.arange(size)).argsort()
             rows = order[offset : offset + positions.stop - at]
-            parts.append(select(self._load(pieces), torch.from_numpy(rows)))
+            parts.append(self._examples(pieces, rows, at))
             at += len(rows)
         batch: Batch = parts[0] if len(parts) == 1 else concat(parts)
-        batch["key"] = torch.from_numpy(seeds.keys(self._key, np.array(positions)))
-        config, rng = self.recordings.config, Rng(batch["key"] ^ 1)
-        for name, images in batch["obs"]["images"].items():
-            batch["obs"]["images"][name] = augmented(images, rng, config.shift, config.jitter)
+        config = self.recordings.config
+        for obs in (batch[name] for name in ("obs", "later") if name in batch):
+            rng = Rng(batch["key"] ^ 1)  # the frames of a pair are changed alike
+            for name, images in obs["images"].items():
+                obs["images"][name] = augmented(images, rng, config.shift, config.jitter)
         return batch
