@@ -18,6 +18,7 @@ from etude.envs import pool
 from etude.envs.base import Envs, EpisodeSeeds
 from etude.envs.foreign import ForeignEnvs
 from etude.envs.gymnasium import GymnasiumEnvs
+from etude.envs.sparse import Sparse
 
 
 def _is_json(value: Any) -> bool:
@@ -30,6 +31,7 @@ def _is_json(value: Any) -> bool:
 
 class EnvConfig(Config):
     free = ("workers",)
+    added_keys = ("sparse",)
 
     id: str | None = None
     """A Gymnasium id, metaworld/TASK, a registered name, or module:Class."""
@@ -37,6 +39,8 @@ class EnvConfig(Config):
     """Arguments of the environment's constructor."""
     max_episode_steps: int | None = Field(None, ge=1)
     """A time limit in place of the environment's own."""
+    sparse: bool = False
+    """End an episode at its first success, and pay 1 for that and nothing else."""
     num_envs: int = Field(8, ge=1)
     """Copies that step together."""
     workers: int = Field(0, ge=0)
@@ -131,6 +135,10 @@ class EnvMaker:
 
     def single(self, *, render: bool = False) -> Any:
         """Return one new Gymnasium environment."""
+        env = self._plain(render)
+        return Sparse(env) if self.config.sparse and isinstance(env, gym.Env) else env
+
+    def _plain(self, render: bool) -> Any:
         extra: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
         if self.own is None:
             return self._registered(self.options | extra)
@@ -197,10 +205,10 @@ class EnvFactory(EnvMaker):
             probe = self.single()
         self.is_vector = self.engine != "envpool" and isinstance(probe, VectorEnv)
         self.num_envs = probe.num_envs if self.is_vector else config.num_envs
-        if self.is_vector and (config.workers or config.max_episode_steps):
+        if self.is_vector and (config.workers or config.max_episode_steps or config.sparse):
             raise InputError(
-                "A VectorEnv steps and limits its own environments. Leave env.workers and "
-                "env.max_episode_steps unset, or pass a single environment."
+                "A VectorEnv steps and limits its own environments. Leave env.workers, env.sparse "
+                "and env.max_episode_steps unset, or pass a single environment."
             )
         prefix = "single_" if isinstance(probe, VectorEnv) else ""
         names = [f"{prefix}observation_space", f"{prefix}action_space"]
@@ -216,7 +224,8 @@ class EnvFactory(EnvMaker):
 
     def vector(self, count: int, seeds: EpisodeSeeds) -> Envs:
         if self.engine == "envpool":
-            return pool.PoolEnvs(self.id, self.options, count, seeds, self.config.workers)
+            config = self.config
+            return pool.PoolEnvs(self.id, self.options, count, seeds, config.workers, config.sparse)
         if self.is_vector:
             return ForeignEnvs(self.single(), seeds)
         shape = (count, self.observation_space, self.action_space)

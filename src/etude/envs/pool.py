@@ -13,6 +13,7 @@ from gymnasium import spaces
 from etude.core.errors import InputError, first_line, require, suggest
 from etude.core.tree import tree_map
 from etude.envs.base import Envs, EpisodeSeeds, StepResult, final_observations, success_of
+from etude.envs.sparse import require_success
 
 METAWORLD = "metaworld/"
 # Where `auto` takes EnvPool: it is faster, and a test holds it to Gymnasium's dynamics.
@@ -78,8 +79,9 @@ class PoolEnvs(Envs):
         count: int,
         seeds: EpisodeSeeds,
         threads: int = 0,
+        sparse: bool = False,
     ) -> None:
-        self.env_id, self.options, self.seeds = env_id, options, seeds
+        self.env_id, self.options, self.seeds, self.sparse = env_id, options, seeds, sparse
         self.span = 256 if is_metaworld(env_id) else 65_536  # a reset takes 4 ms, or 20 µs
         self.threads = min(threads or available_cores(), count)
         if self.threads == available_cores() == os.cpu_count():
@@ -145,6 +147,9 @@ class PoolEnvs(Envs):
             info = success_of(info)
         else:
             obs, reward, terminated, truncated, info = self._step(np.arange(self.num_envs), actions)
+        if self.sparse:
+            won = require_success(info)
+            reward, terminated = won.astype(reward.dtype), terminated | won
         done = terminated | truncated
         if done.any():
             info["final_obs"] = final_observations(obs, done)

@@ -43,6 +43,8 @@ class SceneFactory:
     def __init__(self, config: SceneConfig, given: Any = None) -> None:
         self.config, self.id = config, config.id or ""
         built_in = given is None and (self.id == TABLETOP or pool.is_metaworld(self.id))
+        if built_in and config.sparse and config.kwargs.get("reward") == "dense":
+            raise InputError("env.sparse=true contradicts env.kwargs.reward=dense. Remove one.")
         self._gym = None if built_in else EnvMaker(config, given)
         with contextlib.closing(self._simulator(1)) as probe:
             cameras = renamed(probe.embodiment.cameras, config.cameras, "env.cameras")
