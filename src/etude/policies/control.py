@@ -44,6 +44,8 @@ class ControlPolicy(Policy):
         returns: The spread of discounted returns, which is the unit of the critic's values.
     """
 
+    remembers = False
+
     def __init__(
         self,
         network: Any,
@@ -63,17 +65,23 @@ class ControlPolicy(Policy):
         outputs = result[0] if isinstance(result, tuple) and len(result) == 2 else None
         if not isinstance(outputs, dict) or not {"action", "logprob"} <= outputs.keys():
             raise InputError("act() must return ({'action': ..., 'logprob': ...}, state).")
-        if result[1] is not None:
-            raise InputError(
-                "No algorithm trains a recurrent state. Return act()'s state as given."
-            )
+        self._require_state(state, result[1])
         rows = leaves(obs)[0].shape[0]
         self._require_shape("act", outputs, "action", (rows, *(self.action_space.shape or ())))
         self._require_shape("act", outputs, "logprob", (rows,))
-        return outputs, None
+        return outputs, result[1]
+
+    def _require_state(self, before: Any, after: Any) -> None:
+        if after is not None:
+            raise InputError(
+                "Return act()'s state as given. For a recurrent state, give the network "
+                "initial_state(), and set algorithm.name=recurrent-ppo."
+            )
 
     def evaluate(self, obs: Any, action: Tensor) -> Outputs:
-        outputs = self.network.evaluate(self.encoder(obs), action)
+        return self._scored(self.network.evaluate(self.encoder(obs), action), action)
+
+    def _scored(self, outputs: Any, action: Tensor) -> Outputs:
         if not isinstance(outputs, dict) or "logprob" not in outputs:
             raise InputError("evaluate() must return a dict with 'logprob', 'entropy' and 'value'.")
         for name in outputs.keys() & {"logprob", "entropy", "value"}:
@@ -120,10 +128,16 @@ class ControlPolicy(Policy):
         tensors = tree_map(lambda x: torch.from_numpy(x if extra else x[None]).to(device), arrays)
         rng = None if deterministic else Rng(torch.randint(2**62, extra or (1,)).to(device))
         with torch.no_grad():
-            action = self.to_env(self.act(tensors, None, rng)[0]["action"].cpu().numpy())
+            action = self.to_env(self._decide(tensors, rng)["action"].cpu().numpy())
         if extra:
             return action
         return action[0] if isinstance(self.action_space, spaces.Discrete) else action[0, ...]
+
+    def _decide(self, obs: Any, rng: Rng | None) -> Outputs:
+        return self.act(obs, None, rng)[0]
+
+    def reset(self) -> None:
+        """Forget what `predict` has seen, at the start of an episode."""
 
     def blocks(self) -> list[nn.Module]:
         return [part for part in self.network.children() if any(True for _ in part.parameters())]

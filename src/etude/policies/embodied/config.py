@@ -9,6 +9,7 @@ from etude.core.config import Config
 
 class ChunkConfig(Config):
     free = ("cache_features",)
+    added_keys: ClassVar[tuple[str, ...]] = ("guidance",)
     of_one_run: ClassVar[tuple[str, ...]] = (
         *("model", "freeze", "lora", "lora_alpha", "lora_targets", "value_head", "cache_features"),
     )
@@ -42,3 +43,5 @@ class ChunkConfig(Config):
     """Flow-SDE's η."""
     noise_range: tuple[PositiveFloat, PositiveFloat] = (0.08, 0.16)
     """The least and the most deviation of a step of Flow-Noise."""
+    guidance: float | None = Field(None, ge=0)
+    """For a flow that `cfg` trained: 0 acts like all of its data, and 1 like the positive part."""

@@ -81,6 +81,18 @@ class Flow(Head):
                 logprob += normal_score(drawn, mean, deviation.log())[0]
         return torch.cat(chain, 1), self._scored(chain[-1])[:, 0], logprob[:, 0]
 
+    def decode(self, percept: Percept, noise: Tensor) -> Tensor:
+        """Return the chunk to which the ODE takes `noise`: [B, T, D], or [B, 1, D] for all."""
+        field, x = self._velocity(percept), noise[:, None].expand(-1, 1, *self.padded)
+        for t in self._times(noise).split(1, 1):
+            x = x - field(x, t).float() / self.steps
+        return self._scored(x)[:, 0]
+
+    def guided(self, plain: Percept, told: Percept, weight: float) -> Percept:
+        """Go `weight` of the way from one velocity to the other, or beyond it."""
+        without, given = self._velocity(plain), self._velocity(told)
+        return Percept(told.summary, lambda x, t: without(x, t).lerp(given(x, t), weight))
+
     def score(self, percept: Percept, drawn: Tensor) -> tuple[Tensor, Tensor]:
         x, times, deviations = drawn[:, :-1], self._times(drawn), self._deviations(percept)
         velocity = self._velocity(percept)(x, times).float()
@@ -106,6 +118,8 @@ class MlpFlow(Flow):
         self.clean = nn.Sequential(nn.SiLU(), perceptron([width, width, 2 * size]))
 
     def _velocity(self, percept: Percept) -> Velocity:
+        if percept.velocity is not None:
+            return percept.velocity
         seen = self.seen(percept.summary)[:, None]
 
         def velocity(x: Tensor, t: Tensor) -> Tensor:

@@ -12,9 +12,12 @@ from etude.core.errors import InputError
 from etude.core.interfaces import Outputs, Policy
 from etude.core.rng import Rng
 from etude.core.tree import tree_map
+from etude.policies.embodied.condition import conditioned
 from etude.policies.embodied.config import ChunkConfig
+from etude.policies.embodied.flow import Flow
 from etude.policies.embodied.layers import perceptron
 from etude.policies.embodied.network import Network, Percept
+from etude.policies.embodied.raters import Rater, Value
 from etude.policies.embodied.success import Success
 from etude.policies.normalize import RunningMoments
 
@@ -56,7 +59,8 @@ class EmbodiedPolicy(Policy):
     def caches(self) -> bool:
         """Whether the backbone is frozen, so that what it makes of an observation can be kept."""
         trained = [p.requires_grad for p in self.network.backbone.parameters()]
-        return self.config.cache_features and bool(trained) and not any(trained)
+        wanted = self.config.cache_features and self.config.guidance is None
+        return wanted and bool(trained) and not any(trained)
 
     def _scaled(self, obs: Observation) -> Observation:
         return obs | {"state": (obs["state"] - self.state_shift) / self.state_scale}
@@ -68,10 +72,17 @@ class EmbodiedPolicy(Policy):
         with torch.no_grad():
             return obs | {"images": {}, "features": self.network.perceive(self._scaled(obs))}
 
-    def _percept(self, obs: Observation) -> Percept:
+    def _plain_percept(self, obs: Observation) -> Percept:
         obs = self._scaled(obs)
         features = obs["features"] if "features" in obs else self.network.perceive(obs)
         return self.network.think(features, obs)
+
+    def _percept(self, obs: Observation) -> Percept:
+        if not (weight := self.config.guidance):
+            return self._plain_percept(obs)
+        told, flow = self._plain_percept(conditioned(obs)), self.network.head
+        assert isinstance(flow, Flow)
+        return told if weight == 1 else flow.guided(self._plain_percept(obs), told, weight)
 
     def _value(self, percept: Percept) -> Outputs:
         return (
@@ -89,18 +100,23 @@ class EmbodiedPolicy(Policy):
         percept = self._percept(obs)
         if isinstance(self.network.head, Success):
             return {"logit": self.network.head(percept)}
+        if isinstance(head := self.network.head, Rater):
+            later = [self._percept(obs["later"])] if "later" in obs else []
+            rated: Outputs = head(percept, *later)
+            return rated
         logprob, entropy = self.network.head.score(percept, action)
         return {"logprob": logprob, "entropy": entropy} | self._value(percept)
 
     def imitate(self, obs: Observation, actions: Tensor, keys: Tensor) -> Tensor:
         """Return the head's loss [B, T] on the robot's actions [B, T, D]. `keys` seed its noise."""
         target = (actions - self.action_shift) / self.action_scale
-        return self.network.head.imitate(self._percept(obs), target, Rng(keys))
+        obs = conditioned(obs) if self.config.guidance or "positive" in obs else obs
+        return self.network.head.imitate(self._plain_percept(obs), target, Rng(keys))
 
     def predict(self, obs: Any, *, deterministic: bool = True) -> Any:
         """Return a chunk [H, D] for one observation, or [B, H, D] for a batch of them.
 
-        A success classifier returns its probability instead.
+        A success classifier returns its probability instead, and a value model its value.
         """
         arrays, single = _batched(obs, self.embodiment)
         device, count = self.action_scale.device, len(arrays["state"])
@@ -109,6 +125,8 @@ class EmbodiedPolicy(Policy):
         with torch.no_grad():
             if isinstance(self.network.head, Success):
                 result = self.network.head(self._percept(tensors)).sigmoid().cpu().numpy()
+            elif isinstance(self.network.head, Value):
+                result = self.network.head(self._percept(tensors))["value"].cpu().numpy()
             else:
                 result = self.embodiment.clip(
                     self.act(tensors, None, rng)[0]["chunk"].cpu().numpy()

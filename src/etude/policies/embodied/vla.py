@@ -14,6 +14,7 @@ from etude.policies.embodied.flow import MlpFlow
 from etude.policies.embodied.gaussian import Gaussian, Regression
 from etude.policies.embodied.layers import perceptron
 from etude.policies.embodied.network import Backbone, Features, Head, Network, Origin, Percept
+from etude.policies.embodied.raters import Offsets, Value
 from etude.policies.embodied.readout import Keypoints, Words
 from etude.policies.embodied.small import SmallBackbone
 from etude.policies.embodied.success import Success
@@ -24,10 +25,14 @@ _FAR = 5.0  # in units of the normalisation; a state that few demonstrations var
 
 
 class VlaConfig(ChunkConfig):
+    added_keys = (*ChunkConfig.added_keys, "members")
+
     backbone: str = "small"
     """small, or a transformers vision encoder or vision-language model: a hub name or a folder."""
-    head: Literal["flow", "tokens", "parallel_tokens", "regression", "gaussian", "success"] = "flow"
-    """What emits the actions. success is no policy but a classifier, for rewards."""
+    head: Literal[
+        "flow", "tokens", "parallel_tokens", "regression", "gaussian", "success", "value", "offsets"
+    ] = "flow"
+    """What emits the actions. success, value and offsets do not act, but rate what they see."""
     hidden: list[PositiveInt] = Field([128, 128], min_length=1)
     """Widths of the layers between the backbone and the head."""
     channels: list[PositiveInt] = Field([16, 32], min_length=1)
@@ -37,7 +42,9 @@ class VlaConfig(ChunkConfig):
     image_size: PositiveInt | None = None
     """The side to which a pretrained vision encoder's images are scaled; null is its own."""
     bins: int = Field(256, ge=2)
-    """Values that an action token chooses from."""
+    """Values that an action token, a value or an offset chooses from."""
+    members: PositiveInt = 3
+    """Classifiers in an offsets head."""
     temperature: PositiveFloat = 1.0
     """At which action tokens are sampled and scored in RL."""
     log_std: float = Field(-1.0, ge=-20, le=5)
@@ -117,6 +124,10 @@ def _head(width: int, shape: tuple[int, int], config: VlaConfig) -> Head:
         return MlpFlow(width, shape, config)
     if config.head == "success":
         return Success(width)
+    if config.head == "value":
+        return Value(width, config.bins)
+    if config.head == "offsets":
+        return Offsets(width, config.hidden, config.bins, config.members)
     kind: Any = {"tokens": Tokens, "parallel_tokens": ParallelTokens}.get(config.head)
     if kind:
         return kind(width, shape, config.bins, config.temperature)
