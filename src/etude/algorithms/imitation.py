@@ -1,7 +1,7 @@
 """Cloning, by whichever loss the policy's head has. The three differ in where labels come from."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor
@@ -38,6 +38,14 @@ class SFT(Algorithm):
 
     def loss(self, outputs: Outputs, minibatch: Batch) -> Tensor:
         return outputs["imitation"]
+
+
+class RatingConfig(SFT.Config):
+    """The settings of a model that learns how good recorded frames are."""
+
+    head: ClassVar[str]
+    longest: PositiveInt | Literal["auto"] = "auto"
+    """The steps of the longest episode. auto reads them off the data."""
 
 
 class TokenSFT(Algorithm):
