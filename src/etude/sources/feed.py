@@ -135,6 +135,10 @@ class Feed(Source):
         self.steps += int(self.ranks.sum(torch.tensor(self.kind.steps_in(batch))))
         return batch
 
+    def collect_alone(self, version: int) -> Batch:
+        self._ahead = 0
+        return self.collect(version)
+
     def _share(self, parts: list[Batch]) -> Batch:
         """Pass whole units between the ranks, until each has about the same cost to learn from."""
         if self.ranks.size == 1:
@@ -155,7 +159,7 @@ class Feed(Source):
         self._records = []
         records, counts = zip(*self.ranks.gather(mine), strict=True)
         metrics = self.kind.summarise(merged(records))
-        if self.staleness:
+        if any(count for _, count, _ in counts):
             total, count, oldest = zip(*counts, strict=True)
             metrics |= {"staleness": sum(total) / sum(count), "max_staleness": max(oldest)}
         return metrics

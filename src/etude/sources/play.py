@@ -38,6 +38,7 @@ def play(
         obs = envs.rebuild(begun.tolist(), [()] * count)
         total, length, won = np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool)
         playing = owed > 0
+        acting.forget(np.ones(count, bool))
         while playing.any():
             obs = to_network(envs.layout, obs)
             require_finite("during evaluation", observation=obs)
@@ -50,6 +51,7 @@ def play(
             obs, reward, terminated, truncated, info = envs.step(action)
             require_finite("during evaluation", reward=reward)
             time, done = time + 1, terminated | truncated
+            acting.forget(done | info.get("idle", False))
             total += reward
             length += ~info["idle"] if "idle" in info else 1
             won |= info.get("success", False)

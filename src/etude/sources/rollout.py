@@ -18,6 +18,8 @@ from etude.sources.acting import Acting, as_tensors, is_finite, require_finite
 from etude.sources.divisible import Divisible, Records, State
 from etude.sources.episodes import Episodes
 
+_BY_ENV = {"episodes", "memory"}
+
 
 class EnvSource(Divisible):
     """A batch holds equally many consecutive steps of one environment after another."""
@@ -53,21 +55,45 @@ class EnvSource(Divisible):
 
     @staticmethod
     def cut_state(state: State, units: range, total: int) -> State:
+        if "episodes" not in state:  # no environment has been stepped
+            return state
         if len(state["episodes"]["number"]) != total:  # env.num_envs changed
             return state | {"obs": []}
         rows = slice(units.start, units.stop)
         obs = [leaf[rows] for leaf in state["obs"]]
-        return state | {"obs": obs, "episodes": select(state["episodes"], rows)}
+        return state | {"obs": obs} | {k: select(state[k], rows) for k in _BY_ENV & state.keys()}
 
     @staticmethod
     def join_states(states: Sequence[State]) -> State:
+        if "episodes" not in states[0]:
+            return states[0]
         flags = {key: any(s[key] for s in states) for key in ("reports_success", "fell_back")}
         obs = list(concat([tuple(state["obs"]) for state in states]))
-        return states[0] | flags | {"obs": obs, "episodes": concat([s["episodes"] for s in states])}
+        joined = {key: concat([s[key] for s in states]) for key in _BY_ENV & states[0].keys()}
+        return states[0] | flags | {"obs": obs} | joined
+
+
+class NoEnvs(EnvSource):
+    """Stands in for the rollouts of a run that never steps an environment."""
+
+    def collect(self, version: int) -> Batch:
+        return {}
+
+    def records(self) -> Records:
+        return {}
+
+    def state_dict(self) -> State:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: State) -> None:
+        self.steps = state["steps"]
 
 
 class RolloutSource(EnvSource):
-    """Steps `envs`, which are the run's environments from `first` on, of `total` in all."""
+    """Steps `envs`, which are the run's environments from `first` on, of `total` in all.
+
+    Batches that begin within the run's first `random_steps` have uniform actions.
+    """
 
     def __init__(
         self,
@@ -78,11 +104,13 @@ class RolloutSource(EnvSource):
         seed: int,
         first: int = 0,
         total: int | None = None,
+        random_steps: int = 0,
     ) -> None:
-        self.envs, self.length = envs, length
+        self.envs, self.length, self._random_steps = envs, length, random_steps
         self.units, self._total = range(first, first + envs.num_envs), total or envs.num_envs
         self._numbers = np.array(self.units)
         self.acting = Acting(policy, runtime)
+        self.acting.forget(np.ones(envs.num_envs, bool))
         self.episodes = Episodes(envs.num_envs)
         self._key = seeds.key(seed, "act")
         self._reports_success = False
@@ -108,6 +136,7 @@ class RolloutSource(EnvSource):
         samples = np.arange(self.clock, self.clock + length)[:, None] * self._total + self._numbers
         keys = torch.from_numpy(seeds.keys(self._key, samples))
         steps, obs, outputs, finals = yield from self._step(keys)
+        names = ["action"] if self._is_random() else self.acting.names
         self.clock += length
         self._obs = fill(layout, (leaf[-1].copy() for leaf in obs))
 
@@ -145,7 +174,7 @@ class RolloutSource(EnvSource):
             "version": np.full_like(env, version),
         }
         batch: Batch = tree_map(_rows, columns)
-        for name, series in zip(self.acting.names, zip(*outputs, strict=True), strict=True):
+        for name, series in zip(names, zip(*outputs, strict=True), strict=True):
             batch[name] = torch.stack(series, 1).flatten(0, 1)
         batch["final"] = Shared(obs=fill(layout, map(torch.from_numpy, final)))
         return batch
@@ -168,13 +197,14 @@ class RolloutSource(EnvSource):
             zip(keys.unbind(), *(x.unbind() for x in as_tensors(tuple(obs))), strict=False)
         )
         self.acting.refresh(inputs[0][0], inputs[0][1:])
+        chooses = self.acting.at_random if self._is_random() else self.acting
 
         # This loop is the hot path, so it looks nothing up twice.
         parts = [(x, path, x.dtype.kind == "f") for x, path in zip(obs, self._paths, strict=True)]
         rewards, executed = steps["reward"], steps["executed"]
         terminations, truncations = steps["terminated"], steps["truncated"]
-        act, begin = timeline.timed("act", self.acting), self.envs.begin
-        continuous = executed.dtype.kind == "f"
+        act, begin = timeline.timed("act", chooses), self.envs.begin
+        continuous, remembers = executed.dtype.kind == "f", self.acting.policy.remembers
         outputs, finals = [], {}
         for t, arguments in enumerate(inputs):
             action, output = act(*arguments)
@@ -195,9 +225,14 @@ class RolloutSource(EnvSource):
                 for name in info.keys() & {"success", "idle"}:
                     steps[name][t] = info[name]
                 self._reports_success |= "success" in info
+            if remembers:
+                self.acting.forget(terminations[t] | truncations[t] | steps["idle"][t])
         for t in np.flatnonzero(~np.isfinite(rewards).all(1)).tolist():
             require_finite(self._where(t), self._numbers, reward=rewards[t])
         return steps, obs, outputs, finals
+
+    def _is_random(self) -> bool:
+        return self.clock * self._total < self._random_steps
 
     def _where(self, t: int) -> str:
         return f"at its step {self.clock + t + 1}"
@@ -216,9 +251,11 @@ class RolloutSource(EnvSource):
             "fell_back": self.acting.fell_back,
             "obs": as_tensors(self._obs),
             "episodes": self.episodes.state_dict(),
-        }
+        } | ({} if self.acting.memory is None else {"memory": self.acting.memory.cpu()})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "episodes" not in state:
+            return
         self.steps, self.clock = state["steps"], state["time"]
         self._reports_success, self.acting.fell_back = state["reports_success"], state["fell_back"]
         episodes, stored = self.episodes, [leaf.numpy() for leaf in state["obs"]]
@@ -226,11 +263,14 @@ class RolloutSource(EnvSource):
             episodes.load_state_dict(state["episodes"])
             self._obs = self._observe(self.envs.rebuild(episodes.number.tolist(), episodes.taken()))
             if all(map(np.array_equal, stored, leaves(self._obs))):
+                if self.acting.memory is not None:
+                    self.acting.memory = state["memory"].to(self.acting.memory.device, copy=True)
                 return
         else:
             episodes.number[:] = max(state["episodes"]["number"])
         warn("Replaying the episodes in flight did not reproduce them, so they start afresh.")
         episodes.abandon()
+        self.acting.forget(np.ones(self.envs.num_envs, bool))
         self._obs = self._observe(self.envs.rebuild(episodes.number.tolist(), episodes.taken()))
 
     def close(self) -> None:

@@ -50,8 +50,12 @@ class Acting:
 
         return self._run(act, obs, None if keys is None else torch.from_numpy(keys))
 
+    def rate(self, obs: Observation) -> Outputs:
+        """Ask a head that does not act."""
+        return self._run(lambda obs: self.policy.evaluate(obs, obs["state"]), obs)
+
     def classify(self, obs: Observation) -> torch.Tensor:
-        return self._run(lambda obs: self.policy.evaluate(obs, obs["state"])["logit"], obs)
+        return self.rate(obs)["logit"]
 
 
 class Exploring(Driver):

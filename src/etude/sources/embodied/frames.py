@@ -76,9 +76,13 @@ class Examples:
     def take(self, positions: range, rows: torch.Tensor | None = None) -> Batch:
         batch = self.stream.take(positions)
         batch = batch if rows is None else select(batch, rows)
-        obs, frames = batch["obs"], batch.pop("frame")
-        digested = self._cache.digest(obs, frames) if self._cache else self.acting.digest(obs)
-        return batch | {"obs": digested}
+        obs = self._digested(batch["obs"], frames := batch.pop("frame"))
+        if "later" in batch:
+            obs = obs | {"later": self._digested(batch.pop("later"), frames + batch["offset"])}
+        return batch | {"obs": obs}
+
+    def _digested(self, obs: Observation, frames: torch.Tensor) -> Observation:
+        return self._cache.digest(obs, frames) if self._cache else self.acting.digest(obs)
 
     def beside(self, clock: int, ids: torch.Tensor) -> Batch:
         """Return an example for each id, from the `clock`-th stretch of the stream."""
