@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     from etude.algorithms.chunked import ChunkPPO as ChunkPPO
     from etude.algorithms.grpo import GRPO as GRPO
     from etude.algorithms.imitation import SFT as SFT
+    from etude.algorithms.off_policy import OffPolicy as OffPolicy
+    from etude.algorithms.off_policy import ReplayConfig as ReplayConfig
     from etude.algorithms.ppo import PPO as PPO
+    from etude.algorithms.sac import SAC as SAC
     from etude.algorithms.tokens import TokenAlgorithm as TokenAlgorithm
     from etude.core.interfaces import Algorithm as Algorithm
+    from etude.core.interfaces import EagerAlgorithm as EagerAlgorithm
     from etude.core.interfaces import GroupConfig as GroupConfig
     from etude.core.interfaces import Model as Model
     from etude.core.interfaces import RolloutConfig as RolloutConfig
@@ -53,6 +57,10 @@ _HOMES = {
     "Update": "core.interfaces",
     "RolloutConfig": "core.interfaces",
     "GroupConfig": "core.interfaces",
+    "EagerAlgorithm": "core.interfaces",
+    "OffPolicy": "algorithms.off_policy",
+    "ReplayConfig": "algorithms.off_policy",
+    "SAC": "algorithms.sac",
     "PPO": "algorithms.ppo",
     "GRPO": "algorithms.grpo",
     "TokenAlgorithm": "algorithms.tokens",

@@ -135,7 +135,8 @@ def test_a_printed_recipe_explains_every_key_and_is_the_same_recipe(name, capsys
     lines = capsys.readouterr().out.splitlines()
     Path("printed.yaml").write_text("\n".join(lines))
     if has_stages(read_recipe(name)):
-        shipped_one, printed = (Stages(read_recipe(r), {}, 0) for r in (name, "printed.yaml"))
+        drafts = map(read_recipe, (name, "printed.yaml"))
+        shipped_one, printed = (Stages(draft, {}, 0, blank=True) for draft in drafts)
         assert printed.listed() == shipped_one.listed()
         return
     job = Job(read_recipe(name), blank=True)

@@ -40,6 +40,18 @@ def test_ppo(name, capfd):
     assert "uncompiled" not in capfd.readouterr().err
 
 
+def test_sac_with_replay_on_two_ranks():
+    keys = UNEVEN | {"env.id": "Pendulum-v1", "env.max_episode_steps": 7, "eval.video": False}
+    keys |= {"algorithm.rollout_steps": 8, "algorithm.cycle_steps": 4, "algorithm.n_step": 2}
+    keys |= {"algorithm.start_steps": 20, "algorithm.updates_per_step": 0.25, "train.iterations": 4}
+    keys |= {"policy.hidden": [16], "algorithm.critic_hidden": [16], "train.checkpoint_every": 1}
+    etude.train("sac", keys | {"out": "here"})
+    keys |= {"out": "run"}
+    etude.train("sac", keys | placed(3, actor="0-1", rollout=2), callbacks=stop_after(3))
+    etude.train("sac", keys | {"backend.name": "single"})
+    assert_agree("run", "here", iterations=4)
+
+
 GRPO = {
     "collocated ddp": placed(2, actor="0-1", reward=0) | {"backend.micro_batch_tokens": 30},
     "disaggregated": placed(4, actor=0, rollout=1, reward="2-3"),

@@ -9,6 +9,8 @@ from support.cluster import assert_agree, model
 from support.runs import metrics
 
 import etude
+from etude.core.recipe import read_recipe
+from etude.run.stages import Stages
 
 STORED = Path(__file__).parent / "stored"
 SETTINGS = {"env.id": "CartPole-v1", "env.num_envs": 2, "policy.hidden": [4], "eval.episodes": 0}
@@ -28,3 +30,16 @@ def test_the_same_command_finds_a_stopped_run_and_finishes_it(release):
     assert metrics(folder)[:2] == before
     etude.train("ppo", SETTINGS | {"out": "unbroken"})
     assert_agree(folder, "unbroken", iterations=4)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "folder"),
+    [
+        ("vla-tabletop", "vla-tabletop-8201a3ac"),
+        ("vla-metaworld", "vla-metaworld-60c2b782"),
+        ("l.yaml", "l-063a56e5"),
+    ],
+)
+def test_a_recipe_with_stages_keeps_the_folder_that_c0e7ff3_gave_it(recipe, folder):
+    Path("l.yaml").write_text("stages: [{name: a, extends: grpo-arithmetic}]")
+    assert Stages(read_recipe(recipe), {}, 0).folder.name == folder

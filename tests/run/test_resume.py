@@ -217,7 +217,7 @@ def test_a_change_to_the_users_modules_is_refused(edited):
 def test_a_newer_format_is_refused_rather_than_skipped():
     train({"train.checkpoint_every": 3})
     manifest = Path("run/checkpoints/00000006/checkpoint.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(etude.InputError, match="Upgrade Etude"):
         train()
 

@@ -23,6 +23,7 @@ _EXTRAS = {
     "robot": ("av", "pillow", "pyarrow"),
     "metaworld": ("metaworld",),
     "vla": ("transformers", "peft"),
+    "offline": ("h5py", "minari", "pyarrow"),
     "cluster": ("ray", "psutil"),
     "math": ("math-verify",),
     "tasks": ("reasoning-gym",),

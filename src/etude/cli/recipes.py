@@ -28,9 +28,8 @@ def explain(name: str) -> str:
         from etude.run.stages import Stages
 
         note = "# `etude recipes NAME` explains the keys of sft, vla-ppo, collect and the others."
-        return (
-            f"{note}\n{to_yaml({'stages': Stages(draft, {}, 0).listed()}, escaped=True)}".rstrip()
-        )
+        stages = Stages(draft, {}, 0, blank=True).listed()
+        return f"{note}\n{to_yaml({'stages': stages}, escaped=True)}".rstrip()
     job = Job(draft, blank=True)
     return "\n".join(_section(job.recipe, escape(job.settings()), indent=""))
 

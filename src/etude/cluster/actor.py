@@ -150,7 +150,7 @@ class ActorRank(Learner):
         ranks, folder, known = self.ranks, None, dict[str, str]()
         with contextlib.ExitStack() as finishing:
             if ranks.rank == 0:
-                writing = checkpoints.writing(state, self.job.recipe.train.keep)
+                writing = checkpoints.writing(state, self.job.recipe.train.keep, self._latest)
                 folder, known = finishing.enter_context(writing)
             if self.sharded:
                 folder = ranks.from_first(folder)

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from etude.algorithms.off_policy import ReplayConfig
 from etude.backends.single import SingleBackend
 from etude.cluster.brief import HELPERS
 from etude.core import timeline
@@ -75,6 +76,10 @@ def measure(job: Job) -> Profile:
 def _measure(job: Job, compiled: float) -> Profile:
     task, config, on_cpu = job.task, job.recipe.algorithm, job.runtime.device.type == "cpu"
     units, turns = task.units(), getattr(config, "rollout_steps", 1)
+    if isinstance(config, ReplayConfig) or job.algorithm_class.carries_state:
+        raise InputError(
+            f"algorithm.name={config.name} is not planned for. Write cluster.component_placement."
+        )
     if hasattr(job.recipe, "kind"):
         return _measure_episodes(job, compiled)
     if task.has_epochs or not task.helper:

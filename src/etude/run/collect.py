@@ -11,7 +11,7 @@ import numpy as np
 
 from etude.core import seeds, store
 from etude.core.batch import Batch
-from etude.core.config import seconds
+from etude.core.config import added_defaults, seconds
 from etude.core.console import say, warn
 from etude.core.embodiment import Observation, join_rows, unpack_texts
 from etude.core.errors import EtudeError, InputError
@@ -71,7 +71,9 @@ def collect(job: Job, started: float, fresh: bool) -> Result:
         identity = shaping(job) | task.data_fingerprints()
         if "the starting model" in identity:  # which is known by what it holds, wherever it lies
             del identity["policy.model"]
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(
+            json.dumps(resume.naming(identity, added_defaults(job.Recipe)), sort_keys=True).encode()
+        ).hexdigest()
         folder = Path(job.recipe.out or f"runs/{job.name}-{digest[:8]}").expanduser()
         job.settle({"out": str(folder)})
         driver = _driver(job)
@@ -102,11 +104,25 @@ def _driver(job: Job) -> Stepping:
     config, world = job.recipe.collect, task.factory.world
     if config.by == "expert":
         require_expert(world, "collect.by=expert")
+    elif config.expert_share:
+        require_expert(world, "collect.expert_share")
+        if config.by == "teleop":
+            raise InputError("collect.expert_share replaces a policy, not a person. Remove it.")
     return Stepping(
         world.embodiment,
         task.acting if job.recipe.policy.model else None,
         teleoperator(job.recipe.teleop, world) if config.by == "teleop" else None,
         samples=config.sample,
+    )
+
+
+def list_changes(old: dict[str, Any], new: dict[str, Any]) -> str:
+    return "".join(
+        f"\n  - {key} has changed"
+        if " " in key
+        else f"\n  - {key} was {json.dumps(old[key])} and is now {json.dumps(value)}"
+        for key, value in new.items()
+        if old.get(key, value) != value
     )
 
 
@@ -122,14 +138,7 @@ def _writer(job: Job, folder: Path, identity: dict[str, Any]) -> Writer:
         video = any(min(size) >= _LARGE_IMAGE for size in embodiment.cameras.values())
     notes = {"settings": identity, "attempts": 0, "successes": 0}
     writer = Writer(folder, embodiment, video=video, notes=notes)
-    old = writer.notes["settings"]
-    if changes := [key for key in identity if old.get(key, identity[key]) != identity[key]]:
-        listed = "".join(
-            f"\n  - {key} has changed"
-            if " " in key
-            else f"\n  - {key} was {json.dumps(old[key])} and is now {json.dumps(identity[key])}"
-            for key in changes
-        )
+    if listed := list_changes(added_defaults(job.Recipe) | writer.notes["settings"], identity):
         if not job.recipe.train.allow_changes:
             raise resume.ChangedError(
                 f"The episodes in {folder} were recorded differently:{listed}\nUndo that, set them "
@@ -148,6 +157,7 @@ def _record(job: Job, player: Any, driver: Stepping, writer: Writer, started: fl
     while writer.episodes < config.episodes:
         seed = seeds.episode_seed(player.key, "train", 0, notes["attempts"])
         task = writer.episodes % len(tasks)
+        driver.expert_share = float(seeds.key(seed, "expert") / 2**63 < config.expert_share)
         (episode,), turns = player.play(queued([Start(notes["attempts"], seed, task)]), driver)
         notes["attempts"] += 1
         if episode.success > 0 or config.keep == "all":

@@ -13,7 +13,7 @@ from etude.core.console import say
 from etude.core.devices import Runtime, choose_device, explain_out_of_memory
 from etude.core.errors import InputError
 from etude.core.graph import find_compiler
-from etude.core.interfaces import Algorithm, Policy
+from etude.core.interfaces import Algorithm, EagerAlgorithm, Policy
 from etude.core.recipe import Draft
 from etude.core.rng import borrowed_globals, seed_globals
 from etude.core.store import require_same_frozen
@@ -60,8 +60,17 @@ class Job:
                 f"{draft.name} has stages, and this takes one job. Give the recipe that a stage "
                 "extends, or RUN/stages/NAME/config.yaml."
             )
-        self.name, task_class = draft.name, choice.task_class(draft)
+        algorithm = _algorithm_asked_for(draft, given) if learns else None
+        self.name, task_class = draft.name, choice.task_class(draft, algorithm)
         task_class.complete(draft, given)
+        if (
+            algorithm
+            and not draft.lookup("policy.name")
+            and task_class.defaults["policy.name"] == "mlp"
+        ):
+            for key, value in algorithm.policy_keys.items():
+                if draft.lookup(f"policy.{key}") is None:
+                    draft.values[f"policy.{key}"] = value
         if draft.values.get("train.epochs") == "auto":
             draft.values["train.epochs"] = task_class.usual_epochs
         for key, default in task_class.defaults.items():
@@ -121,6 +130,12 @@ class Job:
 
     def build_algorithm(self) -> Algorithm:
         algorithm: Algorithm = self.algorithm_class(self.recipe.algorithm)
+        if (remembers := getattr(self.policy, "remembers", False)) != algorithm.carries_state:
+            raise InputError(
+                f"policy.name={self.recipe.policy.name} has {'a' if remembers else 'no'} memory, "
+                f"unlike what algorithm.name={self.recipe.algorithm.name} trains. Leave "
+                f"policy.name unset, or set algorithm.name={'recurrent-' if remembers else ''}ppo."
+            )
         # A lambda, as a copy of the algorithm would take a bound method's whole task along.
         algorithm.open_model = lambda name, key: self.task.open_model(name, key)
         return algorithm
@@ -141,8 +156,25 @@ class Job:
                 f"backend.name=single is for one process, and the actor has {ranks}. Set "
                 "backend.name to ddp, fsdp or auto."
             )
+        backend, name = self.recipe.backend, f"algorithm.name={self.recipe.algorithm.name}"
+        spread = ranks > 1 or backend.name in ("ddp", "fsdp")
+        if issubclass(self.algorithm_class, EagerAlgorithm) and spread:
+            raise InputError(
+                f"{name} takes its own optimiser steps, so its ranks would drift apart. Place one "
+                "actor process with backend.name=single, or give it a loss() in place of update()."
+            )
+        split = backend.micro_batch_size or backend.micro_batch_tokens
+        if self.algorithm_class.uses_batch_statistics and (
+            spread or split or backend.activation_checkpointing
+        ):
+            raise InputError(
+                f"{name} normalises by the statistics of a whole minibatch, in one pass. Place one "
+                "actor process with backend.name=single, and without micro-batches or activation "
+                "checkpointing. Or use sac with algorithm.critic_layer_norm=true."
+            )
 
     def choose_backend(self, ranks: int) -> None:
+        self.require_backend_for(ranks)
         if self.recipe.backend.name == "auto":
             self.settle({"backend.name": "ddp" if ranks > 1 else "single"})
 
@@ -204,6 +236,14 @@ class Job:
             raise explained from error
         finally:
             torch.set_num_threads(threads)
+
+
+def _algorithm_asked_for(draft: Draft, given: dict[str, Any]) -> type[Algorithm] | None:
+    """Return its class before the task is known, which may have a variant of it."""
+    part, name = given.get("algorithm"), draft.lookup("algorithm.name")
+    if part is None and name:
+        part = registry.find("algorithm", name, "algorithm.name")
+    return part if isinstance(part, type) and issubclass(part, Algorithm) else None
 
 
 def _config_class(part: Any, base: type[Config], section: str) -> type[Config]:

@@ -73,6 +73,7 @@ class Learner:
             backend = devices.collectives(job.runtime.device)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             cleanup.callback(dist.destroy_process_group)
+        self._latest: Path | None = None
         workers = self._workers()
         self.algorithm = job.build_algorithm()
         self.backend = backend_class(recipe.backend.name, self.algorithm)(
@@ -80,7 +81,10 @@ class Learner:
         )
         self.feed = None if workers is None else self._feed(workers)
         collected: Source = self.feed or self.task.build_source(recipe.algorithm)
-        self.source = self.task.layered(collected, self.ranks)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(collected.close)
+            self.source = self.task.layered(collected, self.ranks)
+            on_failure.pop_all()
         cleanup.callback(self.source.close)
         if self.feed:
             self.feed.open()
@@ -148,6 +152,7 @@ class Learner:
             store.require_same_frozen(self.job.policy, state["card"]["frozen"], path)
             self.backend.load_state_dict(state["backend"])
             self.source.load_state_dict(state["source"])
+        self._latest = path
         return path, {name: state[name] for name in ("position", "record")}
 
     @contextlib.contextmanager
@@ -176,10 +181,11 @@ class Learner:
             "backend": self.backend.state_dict(),
             "source": self.source.state_dict(),
         }
-        self._write_checkpoint(Checkpoints(folder), state)
+        self._write_checkpoint(checkpoints := Checkpoints(folder), state)
+        self._latest = checkpoints.path(state)
 
     def _write_checkpoint(self, checkpoints: Checkpoints, state: dict[str, Any]) -> None:
-        with checkpoints.writing(state, self.job.recipe.train.keep) as (folder, _):
+        with checkpoints.writing(state, self.job.recipe.train.keep, self._latest) as (folder, _):
             store.save_shard(folder, state, 0)
 
     def save_model(self, path: Path, card: dict[str, Any]) -> None:

@@ -62,7 +62,9 @@ def train_loop(
         seed_globals(seeds.key(seed, "iteration", position.iteration), device)
         lr = learning_rate(algorithm.config, progress, position.iteration)
         for _ in range(algorithm.cycles):
-            backend.learn(source.collect(backend.version), progress=progress, lr=lr)
+            if batch := source.collect(backend.version):
+                backend.learn(batch, progress=progress, lr=lr)
+            del batch  # or it would lie in memory beside the next
 
         position.iteration += 1
         position.steps = source.steps

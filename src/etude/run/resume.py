@@ -37,9 +37,15 @@ def learning_settings(recipe_class: type[Config], settings: dict[str, Any]) -> d
     return {key: pick(settings, tuple(key.split("."))) for key in keys}
 
 
+def naming(settings: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    """Leave out keys that earlier releases lacked, so that a command keeps its folder."""
+    return {
+        key: value for key, value in settings.items() if key not in added or added[key] != value
+    }
+
+
 def default_folder(name: str, identity: State, resume_from: str | None) -> Path:
-    added = identity["added"]
-    shaping = {k: v for k, v in identity["settings"].items() if k not in added or added[k] != v}
+    shaping = naming(identity["settings"], identity["added"])
     # Paths count from the working directory, so a project that is moved finds its runs again.
     portable = {
         key: os.path.relpath(value) if isinstance(value, str) and os.path.isabs(value) else value
@@ -55,7 +61,7 @@ def _changes(old: State, new: State, position: Position) -> Iterator[str]:
         # Data, and models with a fingerprint, are compared by what they hold, wherever they lie.
         before = old["settings"].get(key, new["added"].get(key, value))
         movable = (
-            key in ("data.path", "data.test_path")
+            key in ("data.path", "data.test_path", "data.labels")
             or _BY_CONTENT.get(key) in old["fingerprints"].keys() & new["fingerprints"]
         )
         if not movable and before != value:

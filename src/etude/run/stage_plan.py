@@ -9,7 +9,7 @@ from typing import Any
 from etude.core.errors import InputError, suggest
 from etude.core.recipe import Draft, read_recipe
 
-JOBS = {"collect": "collect", "train": None, "eval": "vla-ppo"}
+JOBS = {"collect": "collect", "train": None, "label": None, "eval": "vla-ppo"}
 """Each with the recipe that it extends unless it names another."""
 _REFERENCE = re.compile(r"(?<!\\)\$\{stages\.([\w-]+)\}")
 # What all stages share goes only to those that have a use for it.
@@ -25,6 +25,7 @@ _SHARED = {
         "train.max_time",
         "train.allow_changes",
     ),
+    "label": ("device", "data", "label", "rollout", "backend", "log", "train.allow_changes"),
     "eval": ("kind", "device", "env", "eval", "rollout", "backend"),
 }
 

@@ -14,8 +14,9 @@ from etude.core.console import say, show
 from etude.core.errors import InputError
 from etude.core.recipe import Draft, escape, to_yaml
 from etude.core.scores import describe
+from etude.policies.embodied.raters import HEADS
 from etude.run import folder as run_folder
-from etude.run import resume
+from etude.run import resume, stage_digests
 from etude.run.job import Job
 from etude.run.load import evaluate
 from etude.run.session import Result
@@ -23,7 +24,6 @@ from etude.run.stage_plan import Stage, plan
 
 Train = Callable[[Job], Result]
 _DONE = "stages.json"
-_INPUTS = ("data.path", "policy.model", "reward.model", "data.test_path", "algorithm.teacher")
 _OF_THE_LAST_POLICY = ("metrics.jsonl", "curves.png", "episode.gif", "samples.md")
 
 
@@ -56,26 +56,19 @@ def _kept_if_refused(*paths: Path) -> Iterator[None]:
         raise
 
 
-def _outside_files(stage: Stage, settings: dict[str, Any]) -> str:
-    """Stamp the files that a stage reads and no stage writes. The stage itself judges a change."""
-    stamp = hashlib.sha256()
-    for key in (key for key in _INPUTS if key not in stage.references()):
-        section, _, name = key.partition(".")
-        if value := settings.get(section, {}).get(name):
-            root = Path(value).expanduser()
-            for file in filter(Path.is_file, sorted([root, *root.rglob("*")])):
-                stat = file.stat()
-                stamp.update(f"{stat.st_size} {stat.st_mtime_ns};".encode())
-    return stamp.hexdigest()
-
-
-def job_of(stage: Stage, run: Path, given: dict[str, Any], *, ahead: bool = False) -> Job:
+def job_of(
+    stage: Stage, run: Path, given: dict[str, Any], *, ahead: bool = False, blank: bool = False
+) -> Job:
     """`ahead` only checks the keys, without the models that earlier stages will write."""
     draft = stage.draft(run)
+    if stage.job == "label":
+        from etude.run.label import labelling_job
+
+        return labelling_job(draft, {"policy": given.get("policy")}, ahead=ahead, blank=blank)
     if ahead and "policy.model" in stage.references():
         draft.update({"policy.model": None})
     if stage.job == "train":
-        return Job(draft, given)
+        return Job(draft, given, blank=blank)
     given = {kind: given.get(kind) for kind in ("env", "policy")}
     if ahead or stage.job == "eval":
         return Job(draft, given, learns=False)
@@ -85,10 +78,12 @@ def job_of(stage: Stage, run: Path, given: dict[str, Any], *, ahead: bool = Fals
 
 
 class Stages:
-    """Checks every stage's keys when it is built."""
+    """Checks every stage's keys when it is built. With `blank`, inputs may be left to fill in."""
 
-    def __init__(self, draft: Draft, given: dict[str, Any], started: float) -> None:
-        self.stages, self.given, self.started = plan(draft), given, started
+    def __init__(
+        self, draft: Draft, given: dict[str, Any], started: float, *, blank: bool = False
+    ) -> None:
+        self.stages, self.given, self.started, self._blank = plan(draft), given, started, blank
         shaping: list[Any] = []
         self._settings: list[dict[str, Any]] = []
         for stage in self.stages:
@@ -96,12 +91,9 @@ class Stages:
                 job = self._checked(stage)
                 if stage.job == "train":
                     job.require_budget()
-            self._settings.append(
-                job.settings() | {"train": job.settings()["train"] | {"max_time": None}}
-            )
+            self._settings.append(stage_digests.settings(job))
             if stage.job != "eval":
-                shaping.append(resume.learning_settings(job.Recipe, job.settings()))
-                shaping.append([stage.references(), job.settings().get("collect")])
+                shaping += stage_digests.naming(stage, job)
         self.talks = job.recipe.log.progress
         digest = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()
         self.folder = Path(draft.lookup("out") or f"runs/{draft.name}-{digest[:8]}").expanduser()
@@ -118,7 +110,7 @@ class Stages:
                 {"kind": lent["kind"]} if "kind" in lent else {}
             )
             stage = Stage(stage.name, stage.job, stage.base, [(keys, ""), *stage.layers])
-        return job_of(stage, Path("RUN"), self.given, ahead=True)
+        return job_of(stage, Path("RUN"), self.given, ahead=True, blank=self._blank)
 
     def run(self, train: Train, fresh: bool, only: str | None = None) -> Result:
         """Skip what is done. With `only`, stop at the first stage that has another job."""
@@ -142,7 +134,7 @@ class Stages:
         for stage, settings in zip(self.stages, self._settings, strict=True):
             if only and stage.job != only:
                 return Result(folder, {"stages": summaries}, finished=True)
-            asked = [digest, stage.references(), settings, _outside_files(stage, settings)]
+            asked = [digest, stage.references(), settings, stage_digests.inputs(stage, settings)]
             digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
             is_there = (folder / "stages" / stage.name).is_dir()
             if not is_there or done.get(stage.name, {}).get("digest") != digest:
@@ -168,6 +160,10 @@ class Stages:
             from etude.run.collect import collect
 
             return collect(job_of(stage, self.folder, self.given), self.started, fresh=False)
+        if stage.job == "label":
+            from etude.run.label import label
+
+            return label(job_of(stage, self.folder, self.given))
         asked = Stage(stage.name, stage.job, Draft(""), stage.layers).draft(self.folder)
         if not (model := asked.lookup("policy.model")):
             raise InputError("There is nothing to evaluate. Set policy.model: ${stages.NAME}.")
@@ -204,7 +200,7 @@ class Stages:
         trained = [
             stage.name
             for stage, settings in zip(self.stages, self._settings, strict=True)
-            if stage.job == "train" and settings["policy"].get("head") != "success"
+            if stage.job == "train" and settings["policy"].get("head") not in ("success", *HEADS)
         ]
         if trained:
             last, summary = folder / "stages" / trained[-1], summaries[trained[-1]]

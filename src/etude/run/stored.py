@@ -13,9 +13,11 @@ from torch import Tensor
 from etude.core import store
 from etude.core.console import warn
 from etude.core.errors import DamagedError, InputError, suggest
+from etude.core.ledger import Ledger, holds_rows
+from etude.core.tree import leaves
 
 MODEL_FORMAT = 1
-CHECKPOINT_FORMAT = 2  # 1 has no shards, and is still written where there are none
+CHECKPOINT_FORMAT = 3  # 2 has no ledgers and 1 no shards either; the lowest that fits is written
 CARD = "etude.json"
 _MANIFEST = "checkpoint.json"
 
@@ -38,26 +40,37 @@ class Checkpoints:
             (p for p in found if re.fullmatch(r"[0-9]+", p.name)), key=lambda p: int(p.name)
         )
 
+    def path(self, state: dict[str, Any]) -> Path:
+        return self.folder / f"{state['position']['iteration']:08d}"
+
     @contextmanager
-    def writing(self, state: dict[str, Any], keep: int) -> Iterator[tuple[Path, dict[str, str]]]:
-        """Save `state`. The block adds its shards to the folder, and any checksums that it has."""
+    def writing(
+        self, state: dict[str, Any], keep: int, earlier: Path | None = None
+    ) -> Iterator[tuple[Path, dict[str, str]]]:
+        """Save `state`. The block adds its shards to the folder, and any checksums that it has.
+
+        Args:
+            earlier: A checkpoint that `state` grew from, whose ledgers need not be written again.
+        """
         for leftover in self.folder.glob(".*"):  # from a process that was killed
             shutil.rmtree(leftover, ignore_errors=True)
-        with store.atomic_folder(self.folder / f"{state['position']['iteration']:08d}") as folder:
+        with store.atomic_folder(self.path(state)) as folder:
             known: dict[str, str] = {}
             yield folder, known
-            version = CHECKPOINT_FORMAT if any(folder.iterdir()) else 1
+            version = 2 if any(folder.iterdir()) else 1
+            for ledger in (value for value in leaves(state) if isinstance(value, Ledger)):
+                version, known = 3, known | ledger.save(folder, earlier and earlier / _MANIFEST)
             store.save_state(folder, state)
             store.write_manifest(folder / _MANIFEST, version, folder.iterdir(), known)
         for old in self.all()[:-keep]:
             store.remove_folder(old)
 
-    def newest(self) -> tuple[Path, dict[str, Any]] | None:
+    def newest(self, ledgers: bool = True) -> tuple[Path, dict[str, Any]] | None:
         """Return the newest whole checkpoint, or nothing if there never was one."""
         paths = self.all()
         for path in reversed(paths):
             try:
-                return path, read_checkpoint(path)
+                return path, read_checkpoint(path, ledgers)
             except DamagedError as error:
                 if path == paths[0]:
                     raise DamagedError(
@@ -75,16 +88,17 @@ class Checkpoints:
                 path.rename(path.with_suffix(".damaged"))
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    store.read_manifest(path / _MANIFEST, CHECKPOINT_FORMAT)
+def read_checkpoint(path: Path, ledgers: bool = True) -> dict[str, Any]:
+    """Without `ledgers`, those are not verified, and must not be read."""
+    store.read_manifest(path / _MANIFEST, CHECKPOINT_FORMAT, lambda f: ledgers or not holds_rows(f))
     return store.load_state(path)
 
 
-def find_checkpoint(path: Path) -> tuple[Path, dict[str, Any]] | None:
+def find_checkpoint(path: Path, ledgers: bool = True) -> tuple[Path, dict[str, Any]] | None:
     """Read a checkpoint, or the newest of a run."""
     if (path / _MANIFEST).exists() or (path / "state.safetensors").exists():
-        return path, read_checkpoint(path)
-    return Checkpoints(path).newest()
+        return path, read_checkpoint(path, ledgers)
+    return Checkpoints(path).newest(ledgers)
 
 
 @dataclass(frozen=True)
@@ -114,7 +128,7 @@ def open_stored(name: str | Path) -> Stored | None:
         except DamagedError as error:
             raise DamagedError(f"{error} Copy it again, or use a checkpoint of its run.") from None
         return Stored(path, card)
-    if found := find_checkpoint(path):
+    if found := find_checkpoint(path, ledgers=False):
         return Stored(found[0], found[1]["card"], found[1]["backend"]["models"]["policy"])
     if path.is_dir() and not (path / "config.json").exists():
         raise InputError(

@@ -74,7 +74,8 @@ def _first_observations(factory: EnvFactory) -> list[list[np.ndarray]]:
     return seen
 
 
-def check_environment(factory: EnvFactory) -> Iterator[Finding]:
+def check_environment(factory: EnvFactory, taught: bool = False) -> Iterator[Finding]:
+    """`taught` says that there are recorded episodes, so chance need not find a reward."""
     first, *others = _first_observations(factory) + _first_observations(factory)
     pairs = (pair for other in others for pair in zip(first, other, strict=True))
     repeats = all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
@@ -108,7 +109,7 @@ def check_environment(factory: EnvFactory) -> Iterator[Finding]:
     if not (finite := np.isfinite(rewards)).all():
         step = int(finite.argmin())
         problem = f"Step {step + 1} gave the reward {rewards[step]}. Return a finite number."
-    elif len(set(rewards)) == 1 and len(set(returns)) <= 1:  # in CartPole, the lengths differ
+    elif not taught and len(set(rewards)) == 1 and len(set(returns)) <= 1:  # lengths may differ
         problem = (
             f"The reward was a constant {rewards[0]:g} for {len(rewards)} random steps, and no "
             "episode scored differently, so no action looks better. Shape it, or start nearer "

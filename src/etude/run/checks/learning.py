@@ -16,6 +16,8 @@ from etude.run.checks.finding import Finding, verdict
 def check_ratio(backend: SingleBackend, batch: Batch, served: bool = False) -> Finding:
     """`served` says that a server sampled, which computes in bfloat16 on an accelerator."""
     batch = to_device(batch, backend.runtime.device)
+    if backend.algorithm.carries_state:
+        batch["obs"] = {"seen": batch["obs"], "state": batch["state"]}
     shift = backend.score("policy", batch)["logprob"] - batch["logprob"]
     shift = shift[batch["weight"] > 0].flatten()
     worst = float(shift[shift.abs().nan_to_num(torch.inf).argmax()].exp())

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from etude.algorithms.off_policy import ReplayConfig
 from etude.backends.single import SingleBackend
 from etude.core.batch import num_rows, select
 from etude.core.errors import NonFiniteError
 from etude.core.interfaces import GroupConfig
 from etude.core.recipe import read_recipe
-from etude.run.checks import control, embodied, language, learning
+from etude.run.checks import control, embodied, language, learning, replay
 from etude.run.checks.finding import Finding
 from etude.run.job import Job
 from etude.run.stage_plan import has_stages
@@ -68,6 +69,11 @@ def _examine(job: Job) -> Iterator[Finding]:
     for module in backend.models.values():
         sum(parameter.detach().sum() for parameter in module.parameters())
     loaded, is_language = learning.process_bytes(), isinstance(config, GroupConfig)
+    if isinstance(config, ReplayConfig):
+        if recipe.env.id and not hasattr(recipe, "kind"):
+            yield from control.check_environment(task.factory, taught=bool(recipe.data.path))
+        yield from replay.examine(task, backend, loaded)
+        return
     if hasattr(recipe, "kind"):
         yield from embodied.examine(task, backend, loaded)
         return
@@ -79,7 +85,8 @@ def _examine(job: Job) -> Iterator[Finding]:
         config = config.model_copy(update={"refills": 0})  # equal groups are to be seen
     else:
         yield from control.check_environment(task.factory)
-        size, small = "rollout_steps", min(config.rollout_steps, _ROLLOUT_STEPS)
+        whole = -(-_ROLLOUT_STEPS // (steps := backend.algorithm.steps_in_a_row)) * steps
+        size, small = "rollout_steps", min(config.rollout_steps, whole)
     with contextlib.closing(task.build_source(config.model_copy(update={size: small}))) as source:
         batch = source.collect(0)
     if is_language:
@@ -91,6 +98,7 @@ def _examine(job: Job) -> Iterator[Finding]:
     batches = getattr(config, size) / small
     rows = round(batches * num_rows(batch))
     rows = min(rows, config.minibatch_size or rows, recipe.backend.micro_batch_size or rows)
+    rows //= backend.algorithm.steps_in_a_row
     minibatch = select(prepared, slice(max(rows, 2)))
     finding, activations = learning.check_gradients(backend, minibatch)
     yield finding

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from etude.algorithms.off_policy import OffPolicy
 from etude.core import registry
 from etude.core.errors import InputError, require
+from etude.core.interfaces import Algorithm
 from etude.core.recipe import Draft
 from etude.run.stored import open_stored
 from etude.run.tasks.base import Task
@@ -37,6 +39,12 @@ def _acts(model: str) -> bool:
         return False
 
 
+def _replays(draft: Draft, algorithm: type[Algorithm] | None) -> bool:
+    if algorithm is None:  # a stored model's is not imported, but its keys are all there
+        return {"algorithm.cycle_steps", "data.path", "env.id"} <= draft.values.keys()
+    return issubclass(algorithm, OffPolicy)
+
+
 def _is_embodied(draft: Draft, section: str) -> bool:
     values = draft.values
     if "kind" not in values and _fine_tunes_text(draft):
@@ -54,8 +62,19 @@ def _is_embodied(draft: Draft, section: str) -> bool:
     return False
 
 
-def task_class(draft: Draft) -> type[Task]:
+def task_class(draft: Draft, algorithm: type[Algorithm] | None = None) -> type[Task]:
     """Otherwise the section that was set first decides, so a stray key is reported as unknown."""
+    steering = getattr(algorithm, "steering", None)
+    if steers := steering in ("dsrl", "rl-token", "rlt"):
+        draft.values["steering.name"] = steering
+    if steers or (algorithm is None and "steering.name" in draft.values):
+        from etude.run.tasks.embodied.steered import SteeredTask
+
+        return SteeredTask
+    if _replays(draft, algorithm):
+        from etude.run.tasks.replay import ReplayTask
+
+        return ReplayTask
     sections = (key.split(".")[0] for key in draft.values)
     section = next((name for name in sections if name in ("env", "data")), "env")
     if not draft.lookup("env.id") and any(map(draft.lookup, ("data.path", "data.task"))):

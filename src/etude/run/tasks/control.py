@@ -25,6 +25,7 @@ from etude.envs.factory import EnvConfig, EnvFactory, EnvFacts
 from etude.envs.render import write_gif
 from etude.envs.threaded import ThreadedEnvs
 from etude.policies.control import ControlPolicy, NetworkConfig
+from etude.policies.recurrent import RecurrentPolicy
 from etude.run.settings import Recipe, StagesConfig
 from etude.run.stored import Stored, require_stored
 from etude.run.tasks.base import Task, freeze
@@ -69,7 +70,10 @@ class ControlTask(Task):
 
     def build_skeleton(self, stored: Stored | None = None) -> ControlPolicy:
         config, spaces = self.recipe.policy, self._spaces(stored)
-        policy = ControlPolicy(self._network(*spaces), *spaces, normalize=config.normalize_obs)
+        network = self._network(*spaces)
+        remembers = callable(getattr(network, "initial_state", None))
+        kind = RecurrentPolicy if remembers else ControlPolicy
+        policy = kind(network, *spaces, normalize=config.normalize_obs)
         freeze(policy.network, config.freeze)
         return policy
 
@@ -164,6 +168,9 @@ class ControlTask(Task):
         return partition.evenly(units, stages)
 
     def build_source(self, algorithm: RolloutConfig, units: range | None = None) -> EnvSource:
+        return self._rollouts(algorithm.rollout_steps, units)
+
+    def _rollouts(self, length: int, units: range | None, random_steps: int = 0) -> EnvSource:
         total, sources = self.factory.num_envs, []
         stages = self._stages(units or range(total))
         thread = ThreadPoolExecutor(1, "env") if len(stages) > 1 and not self.remote else None
@@ -172,7 +179,7 @@ class ControlTask(Task):
                 build = functools.partial(self._envs, len(stage), "train", stage.start)
                 envs = ThreadedEnvs(build, thread) if thread else build()
                 on_failure.callback(envs.close)
-                shape = algorithm.rollout_steps, self.recipe.seed, stage.start, total
+                shape = length, self.recipe.seed, stage.start, total, random_steps
                 sources.append(RolloutSource(envs, self.policy, self.runtime, *shape))
             on_failure.pop_all()
         return sources[0] if len(sources) == 1 else PipelinedSource(sources)

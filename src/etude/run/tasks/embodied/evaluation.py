@@ -16,7 +16,7 @@ from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.core.tree import tree_map
 from etude.envs.render import save_gif
-from etude.run.tasks.embodied import sources
+from etude.run.tasks.embodied import rating, sources
 from etude.sources.embodied.drivers import Performing
 from etude.sources.embodied.player import Player, Start, Turn, queued
 
@@ -27,7 +27,7 @@ _FILMED, _READ = 9, 64
 
 
 def _acts(task: "EmbodiedTask") -> bool:
-    return task.factory is not None and not task.classifies
+    return task.factory is not None and not (task.classifies or task.rates)
 
 
 def episodes(task: "EmbodiedTask", split: Split) -> int:
@@ -35,6 +35,8 @@ def episodes(task: "EmbodiedTask", split: Split) -> int:
     asked, usual = (config.episodes, 100) if split == "test" else (config.validation_episodes, 20)
     if config.ablate == "images" and not task.facts().embodiment.cameras:
         raise InputError("eval.ablate=images has nothing to blank, as this policy has no camera.")
+    if config.ablate != "none" and task.rates:
+        raise InputError("eval.ablate is not for a model that rates frames. Remove it.")
     if _acts(task):
         tasks = len(task.factory.world.tasks)
         return -(-usual // tasks) * tasks if asked == "auto" else int(asked)
@@ -79,6 +81,8 @@ def _ablated(obs: Any, what: str, instructions: Callable[[], Any]) -> Any:
 def _measured(task: "EmbodiedTask", episode: int, donor: int) -> dict[str, list[float]]:
     recordings = task.recordings
     assert recordings is not None
+    if task.rates:
+        return rating.measure(task, episode)
 
     def lent() -> Any:
         instruction = recordings.read(donor, 0, 1, 1)["obs"]["instruction"]

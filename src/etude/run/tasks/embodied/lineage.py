@@ -58,7 +58,8 @@ def inherit(draft: Draft, named: bool) -> None:
         named: Whether the network was passed as an object.
     """
     model = draft.lookup("policy.model")
-    if not model or all(f"policy.{key}" in draft.values for key in ChunkConfig.model_fields):
+    usual = ChunkConfig.model_fields.keys() - ChunkConfig.added_keys
+    if not model or all(f"policy.{key}" in draft.values for key in usual):
         return
     if (stored := open_stored(model)) is None:
         for key, value in published_keys(model).items():

@@ -1,8 +1,8 @@
 """The sections of an embodied recipe."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from etude.core.config import Config
 from etude.data.recordings import RecordingsConfig
@@ -27,11 +27,14 @@ class EpisodesConfig(EvalConfig):
 
 class CollectConfig(Config):
     free = "all"
+    added_keys = ("expert_share",)
 
     episodes: PositiveInt = 50
     """How many `etude collect` records."""
     by: Literal["auto", "expert", "policy", "teleop"] = "auto"
     """Who acts. auto: your own teleop.name, else policy.model, else the expert."""
+    expert_share: float = Field(0.0, ge=0, le=1)
+    """The chance that the expert plays an episode in the policy's place."""
     keep: Literal["all", "successes"] = "all"
     """Which episodes are written."""
     sample: bool = True
@@ -40,6 +43,18 @@ class CollectConfig(Config):
     """Add the observation after the last action, which a success classifier needs."""
     video: bool | Literal["auto"] = "auto"
     """Store MP4 instead of lossless PNG. auto does for images of 128 pixels a side or more."""
+
+
+class LabelConfig(Config):
+    free = "all"
+    added_keys = ("share", "demonstrations", "expert_share")
+
+    share: float = Field(0.3, ge=0, le=1)
+    """The share of frames that a stage with `job: label` marks as positive."""
+    demonstrations: list[NonNegativeInt | str] = []  # noqa: RUF012 - pydantic copies it
+    """Episodes that experts made, such as [0-9]. They are ranked apart, with corrections."""
+    expert_share: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    """The share of those frames that is positive. auto: all for RECAP, and 0.8 for STEAM."""
 
 
 class EmbodiedRecipe(Recipe):
@@ -52,4 +67,5 @@ class EmbodiedRecipe(Recipe):
     reward: SuccessRewardConfig = SuccessRewardConfig()
     teleop: TeleopConfig = TeleopConfig()
     collect: CollectConfig = CollectConfig()
+    label: LabelConfig = LabelConfig()
     eval: EpisodesConfig = EpisodesConfig()

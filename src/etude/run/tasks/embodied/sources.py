@@ -10,7 +10,8 @@ from etude.core.errors import InputError, suggest
 from etude.core.interfaces import GroupConfig, RolloutConfig
 from etude.data.stream import Stream
 from etude.envs.embodied.teleop import require_expert, teleoperator
-from etude.rewards.embodied import Chances, SuccessReward, judged, one_by_one
+from etude.rewards.embodied import Chances, SuccessReward, SuccessRewardConfig, judged, one_by_one
+from etude.run.tasks.embodied import rating
 from etude.sources.embodied.drivers import Acting, Exploring, Stepping, as_tensors
 from etude.sources.embodied.episodes import EpisodeSource, Groups, LabelSource, Lanes
 from etude.sources.embodied.frames import Examples, FrameSource
@@ -54,15 +55,22 @@ def require_coherent(task: "EmbodiedTask") -> None:
         f"{name} uses no reward, so reward.name={recipe.reward.name} does nothing. Remove it.": (
             not reinforces and recipe.reward.name != "env"
         ),
-        "reward.model is not asked unless you set reward.name=classifier or judge.": (
-            reinforces and recipe.reward.model and recipe.reward.name == "env"
-        ),
-        "reward.name=classifier needs reward.model, a run of the recipe `classifier`.": (
-            recipe.reward.name == "classifier" and not recipe.reward.model
-        ),
     }
     for message in (message for message, holds in refusals.items() if holds):
         raise InputError(message)
+    if reinforces:
+        require_coherent_reward(recipe.reward)
+
+
+def require_coherent_reward(config: SuccessRewardConfig) -> None:
+    if config.model and config.name == "env":
+        raise InputError(
+            "reward.model is not asked unless you set reward.name=classifier or judge."
+        )
+    if config.name == "classifier" and not config.model:
+        raise InputError(
+            "reward.name=classifier needs reward.model, a run of the recipe `classifier`."
+        )
 
 
 def reward_function(task: "EmbodiedTask") -> Any:
@@ -91,7 +99,7 @@ def _classifier(task: "EmbodiedTask") -> Chances:
     return lambda obs: acting.classify(as_tensors(obs)).sigmoid().numpy()
 
 
-def _reward(task: "EmbodiedTask") -> SuccessReward | None:
+def success_reward(task: "EmbodiedTask") -> SuccessReward | None:
     config = task.recipe.reward
     if function := reward_function(task):
         return SuccessReward(config, one_by_one(function))
@@ -118,7 +126,8 @@ def player(task: "EmbodiedTask", count: int, key: int, *, advises: bool = False)
 def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
     recipe, total, examples = task.recipe, task.units(), None
     if task.recordings and task.imitates:
-        examples = Examples(Stream(task.recordings, task.policy.horizon, recipe.seed), task.acting)
+        stream = Stream(task.recordings, task.policy.horizon, recipe.seed, rating.stride(task))
+        examples = Examples(stream, task.acting)
     if examples and task.has_epochs:
         return FrameSource(examples, algorithm.examples, units, total)
 
@@ -131,7 +140,7 @@ def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
     else:
         plan = Lanes(units, total, algorithm.rollout_steps, *where)
     if not task.labels:
-        driver = Exploring(task.acting, world.embodiment, reward := _reward(task))
+        driver = Exploring(task.acting, world.embodiment, reward := success_reward(task))
         return EpisodeSource(player(task, count, acts), plan, driver, examples, reward is not None)
 
     relabels = hasattr(algorithm, "expert_share")

@@ -20,15 +20,17 @@ from etude.core.ranks import Ranks
 from etude.core.recipe import Draft
 from etude.core.scores import Scores
 from etude.core.seeds import Split
+from etude.data.labels import Labels
 from etude.data.recordings import Recordings
 from etude.envs.embodied.factory import SceneFactory
 from etude.policies.embodied import building
 from etude.policies.embodied.config import ChunkConfig
 from etude.policies.embodied.network import Network, Origin
 from etude.policies.embodied.policy import EmbodiedPolicy
+from etude.policies.embodied.raters import HEADS
 from etude.run.stored import CARD, Stored, open_stored, require_stored
 from etude.run.tasks.base import Task
-from etude.run.tasks.embodied import evaluation, lineage, sources
+from etude.run.tasks.embodied import evaluation, lineage, rating, sources
 from etude.run.tasks.embodied.recipe import EmbodiedRecipe
 from etude.sources.embodied.aggregate import Aggregate
 from etude.sources.embodied.drivers import Acting
@@ -89,8 +91,12 @@ class EmbodiedTask(Task):
             else "env.num_envs"
         )
         self.classifies = getattr(recipe.policy, "head", None) == "success"
+        self.rates = getattr(recipe.policy, "head", None) in HEADS
+        self.trained_by: dict[str, Any] = {}
+        """The `algorithm` section of the stored model."""
 
     def require_coherent(self) -> None:
+        rating.require_coherent(self)
         if self.learns:
             sources.require_coherent(self)
             sources.reward_function(self)
@@ -99,6 +105,7 @@ class EmbodiedTask(Task):
         recipe, found = self.recipe, super().absolute_paths()
         named = {
             "data.path": recipe.data.path,
+            "data.labels": recipe.data.labels,
             "policy.backbone": getattr(recipe.policy, "backbone", None),
         }
         if recipe.reward.name == "classifier":
@@ -120,7 +127,7 @@ class EmbodiedTask(Task):
         if recipe.env.id:
             self.factory = self.remote or SceneFactory(recipe.env, self.given.get("env"))
         if path := recipe.data.path:
-            needed = self.learns or self.classifies or not self.factory
+            needed = self.learns or self.classifies or self.rates or not self.factory
             if needed or Path(path).expanduser().exists():
                 self.recordings = Recordings(recipe.data, stratified=self.classifies)
             else:
@@ -134,7 +141,7 @@ class EmbodiedTask(Task):
         if recipe.policy.value_head == "auto":
             settled["policy.value_head"] = isinstance(recipe.algorithm, RolloutConfig)
         if self.has_epochs and self.recordings:
-            settled |= self._sizes(self.recordings)
+            settled |= self._sizes(self.recordings) | rating.annotate(self, self.recordings)
         return settled
 
     def _sizes(self, recordings: Recordings) -> dict[str, int]:
@@ -197,6 +204,11 @@ class EmbodiedTask(Task):
         if model := self.recipe.policy.model:
             own = self.network.reads_own_format
             self._start = open_stored(model) if own else require_stored(model, "policy.model")
+            if self._start and "steering" in self._start.card["recipe"].keys() - dict(self.recipe):
+                raise InputError(
+                    f"policy.model={model} has an actor that steers it, which this recipe would "
+                    "drop. Give its base policy, or go on with the recipe that trained it."
+                )
 
     def _build(self, origin: Origin, start: Any = None) -> EmbodiedPolicy:
         facts, config = self.facts(), self.recipe.policy
@@ -218,6 +230,8 @@ class EmbodiedTask(Task):
         if not whole:
             self._find_start()
         self._facts = self._facts or self._identify(stored)
+        if model := stored or self._start:
+            self.trained_by = model.card["recipe"].get("algorithm", {})
         if stored and whole:
             policy = self._build(Origin(stored.folder, weights=False))
         else:
@@ -301,6 +315,8 @@ class EmbodiedTask(Task):
 
     def data_fingerprints(self) -> dict[str, str]:
         found = {"the data": self.recordings.dataset.fingerprint()} if self.recordings else {}
+        if self.recordings and isinstance(labels := self.recordings.annotate, Labels):
+            found["the labelling"] = labels.fingerprint
         if self._start:
             found["the starting model"] = lineage.fingerprint(self._start)
         if self.recipe.reward.name == "classifier":

@@ -1,0 +1,19 @@
+# Balance CartPole-v1 by Q-learning.
+extends: dqn
+env:
+  id: CartPole-v1
+  num_envs: 4
+policy:
+  hidden: [128, 128]
+  normalize_obs: true
+algorithm:
+  lr: 1e-3
+  lr_schedule: linear
+  gamma: 0.98
+  n_step: 5
+  minibatch_size: 128
+  cycle_steps: 20
+  target_period: 500
+  epsilon: 0.02
+train:
+  steps: 100_000

@@ -1,0 +1,8 @@
+# SAC on any environment with a bounded Box of actions: set env.id.
+env:
+  id: null
+  num_envs: 1
+algorithm:
+  name: sac
+train:
+  steps: 1e6
