@@ -76,6 +76,20 @@ def test_robot_policies():
     assert metrics("runs/staged")[0]["labels"] > 0
 
 
+@pytest.mark.extras
+def test_off_policy():
+    run_page("docs/off-policy.md")
+    assert metrics("runs/sac")[-1]["buffer"] == 101
+    run_page("docs/offline-data.md")
+    sizes = {"train.iterations": 1, "algorithm.rollout_steps": 2}
+    assert etude.train("iql", sizes | {"data.path": "walk.hdf5"}).summary["steps"] == 2
+
+
+@pytest.mark.extras
+def test_mixed_data():
+    assert "frames are positive" in run_page("docs/advantages.md")
+
+
 def test_data_sets():
     run_page("docs/data-sets.md")
     assert list(etude.load("runs/gentle").embodiment.cameras) == ["overhead"]
