@@ -8,6 +8,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
 .PHONY: test-servers benchmark benchmark-cluster learning learning-vla learning-llm
+.PHONY: learning-off-policy
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -101,6 +102,7 @@ benchmark: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/rows.py
+	$(BIN)/python benchmarks/replay.py
 	.venv-peers/bin/python benchmarks/agreement.py
 
 benchmark-cluster: .venv/has-dev
@@ -111,6 +113,9 @@ benchmark-cluster: .venv/has-dev
 
 learning: .venv/has-dev
 	$(BIN)/python benchmarks/learning.py
+
+learning-off-policy: .venv/has-dev .venv-peers/ready
+	$(BIN)/python benchmarks/off_policy.py
 
 learning-vla: .venv/has-dev
 	$(BIN)/python benchmarks/embodied.py

@@ -16,13 +16,28 @@ from pathlib import Path
 from typing import Any
 
 import workloads
-from workloads import GROUP_SIZE, MICRO_BATCH, MODEL, NUM_ENVS, PROMPTS, WORKLOADS, Control, Tuning
+from workloads import (
+    GROUP_SIZE,
+    MICRO_BATCH,
+    MODEL,
+    NUM_ENVS,
+    PROMPTS,
+    WORKLOADS,
+    Control,
+    Soft,
+    Tuning,
+)
 
 Tick = Callable[..., None]
 
 
 def etude_settings(workload: Any, folder: Path) -> tuple[str, dict[str, Any]]:
     common = {"out": folder / "run", "eval.episodes": 0, "log.progress": False}
+    if isinstance(workload, Soft):
+        sizes = dict.fromkeys(
+            ("algorithm.rollout_steps", "algorithm.start_steps"), workload.rollout_steps
+        )
+        return "sac", common | sizes | {"env.id": workload.env, "train.compile": True}
     if isinstance(workload, Control):
         return "ppo", common | {
             "env.id": workload.env,
@@ -96,16 +111,36 @@ def _run_baselines(cls: Any, workload: Control, iterations: int, tick: Tick, **p
     model.learn(iterations * workload.rollout_steps * NUM_ENVS)
 
 
-def run_sb3(workload: Any, threads: int, iterations: int, folder: Path, tick: Tick) -> None:
-    from stable_baselines3 import PPO
+def _run_soft(cls: Any, workload: Soft, iterations: int, tick: Tick) -> None:
+    from stable_baselines3.common.callbacks import BaseCallback
 
+    class Timer(BaseCallback):
+        def _on_step(self) -> bool:
+            if self.num_timesteps % workload.rollout_steps == 0:
+                tick()
+            return True
+
+    start = (
+        workload.rollout_steps - 2
+    )  # so that the first iteration ends with an update, as Etude's
+    model = cls("MlpPolicy", _make_env(workload.env), learning_starts=start, device="cpu")
+    model.learn(iterations * workload.rollout_steps, Timer())
+
+
+def run_sb3(workload: Any, threads: int, iterations: int, folder: Path, tick: Tick) -> None:
+    from stable_baselines3 import PPO, SAC
+
+    if isinstance(workload, Soft):
+        return _run_soft(SAC, workload, iterations, tick)
     _run_baselines(PPO, workload, iterations, tick)
 
 
 def run_sbx(workload: Any, threads: int, iterations: int, folder: Path, tick: Tick) -> None:
     from flax.linen import tanh
-    from sbx import PPO
+    from sbx import PPO, SAC
 
+    if isinstance(workload, Soft):
+        return _run_soft(SAC, workload, iterations, tick)
     _run_baselines(PPO, workload, iterations, tick, activation_fn=tanh)
 
 

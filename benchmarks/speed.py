@@ -16,12 +16,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workloads import GROUP_SIZE, NUM_ENVS, PROMPTS, WORKLOADS, Control
+from workloads import GROUP_SIZE, PROMPTS, WORKLOADS, Control
 
 PEERS = {
     "ppo-cartpole": ["sb3", "sbx", "zerorl"],
     "ppo-hopper": ["sb3", "sbx"],
     "ppo-metaworld": ["sb3"],
+    "sac-pendulum": ["sb3", "sbx"],
     "grpo-short": ["trl"],
     "grpo-long": ["trl"],
     "sft": ["trl"],
@@ -72,7 +73,7 @@ def summarise(side: Side, workload: Any, threads: int) -> dict[str, Any]:
         run["resumes"][turn - 1 :: turn], run["ends"][2 * turn - 1 :: turn], strict=False
     )
     seconds = [(end - start) / turn for start, end in stretches]
-    steps = workload.rollout_steps * NUM_ENVS if is_control else PROMPTS * GROUP_SIZE
+    steps = workload.rollout_steps * workload.envs if is_control else PROMPTS * GROUP_SIZE
     steps = getattr(workload, "examples", steps)
     return {
         "threads": threads,

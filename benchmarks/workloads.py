@@ -19,6 +19,12 @@ class Control:
     epochs: int
     window: int
     """Iterations in each timed stretch."""
+    envs: int = NUM_ENVS
+
+
+@dataclass(frozen=True)
+class Soft(Control):
+    """SAC in one environment with 256×256 ReLU networks, and one update after every step."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ WORKLOADS: dict[str, Control | Language | Tuning] = {
     "ppo-cartpole": Control("CartPole-v1", 128, 256, 4, window=20),
     "ppo-hopper": Control("Hopper-v5", 256, 64, 10, window=2),
     "ppo-metaworld": Control("metaworld/reach-v3", 256, 64, 10, window=2),
+    "sac-pendulum": Soft("Pendulum-v1", 100, 256, 1, window=3, envs=1),
     "grpo-short": Language(story=True, max_new_tokens=32),
     "grpo-long": Language(story=False, max_new_tokens=192),
     "sft": Tuning(),
