@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv. Run `make PYTHON=python3.12 ...` to pick a Python.
 PYTHON ?= python3
 PYTHON312 ?= python3.12
+EXTRA_TESTS ?= extras
 CLUSTER_TESTS ?= ray
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -43,7 +44,7 @@ test: bytecode
 	$(PYTEST) -m 'not extras and not ray and not lerobot and not servers'
 
 test-extras: bytecode
-	$(PYTEST) -m extras
+	$(PYTEST) -m '$(EXTRA_TESTS)'
 
 test-cluster: bytecode
 	tests/support/isolated $(BIN)/pytest -q -m '$(CLUSTER_TESTS)'
@@ -103,6 +104,7 @@ benchmark: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/rows.py
 	$(BIN)/python benchmarks/replay.py
+	$(BIN)/python benchmarks/zero.py
 	.venv-peers/bin/python benchmarks/agreement.py
 
 benchmark-cluster: .venv/has-dev
@@ -115,6 +117,7 @@ learning: .venv/has-dev
 	$(BIN)/python benchmarks/learning.py
 
 learning-off-policy: .venv/has-dev .venv-peers/ready
+	$(BIN)/python benchmarks/advantages.py
 	$(BIN)/python benchmarks/off_policy.py
 
 learning-vla: .venv/has-dev

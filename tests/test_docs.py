@@ -43,10 +43,12 @@ def run_page(name, model=MODEL):
     return output
 
 
+@pytest.mark.extras
 def test_the_readme():
     assert "Trained" in run_page("README.md")
 
 
+@pytest.mark.extras
 def test_own_environment():
     assert "No problem found" in run_page("docs/own-environment.md")
     assert etude.evaluate("runs/slider", env=_slider)["success"] > 0.9
@@ -96,6 +98,7 @@ def test_data_sets():
 
 
 @pytest.mark.extras
+@pytest.mark.long
 def test_own_algorithm_is_short_has_a_setting_and_learns_compiled():
     output = run_page("docs/own-algorithm.md")
     assert len(Path("awr.py").read_text().splitlines()) <= 40
@@ -114,6 +117,7 @@ def test_the_cluster_page():
     assert {name: len(held) for name, held in places.items()} == dict.fromkeys(places, 8)
 
 
+@pytest.mark.extras
 def test_the_api_page_runs_and_lists_every_public_name():
     run_page("docs/api.md")
     text = (ROOT / "docs/api.md").read_text()

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.extras
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_copy_trains_outside_the_checkout(origin, tmp_path):
     def run(*command):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -54,6 +54,7 @@ def test_a_hosted_tracker_records_offline(name, tmp_path):
     assert any(record.count(b"clip_fraction") >= 6 for record in records)
 
 
+@pytest.mark.long
 def test_the_arithmetic_recipe_checks_out_on_the_real_model():
     findings = {
         finding.name: finding

@@ -19,6 +19,7 @@ def assert_same_lines(run, expected):
         assert line | {"elapsed_s": 0} == pytest.approx(other | {"elapsed_s": 0}, 1e-3, 1e-5)
 
 
+@pytest.mark.long
 def test_the_demo_runs_unchanged_with_fsdp_in_hybrid_mode():
     tiny = {"stages.demos.collect.episodes": 5, "train.iterations": 2, "env.num_envs": 5}
     tiny |= {"eval.episodes": 9, "eval.video": False, "stages.sft.data.held_out": 1}

@@ -137,6 +137,7 @@ wait
 }
 
 
+@pytest.mark.long
 def test_the_sbatch_script_forwards_signals_and_requeues(hosts, ray_variables):
     first, tools, requeued = hosts[0], Path("slurm").absolute(), Path("requeued").absolute()
     tools.mkdir()

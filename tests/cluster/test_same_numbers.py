@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("shared_ray")]
 
 
 def cases(names, long):
-    return [pytest.param(name, marks=[pytest.mark.long] * (name == long)) for name in names]
+    return [pytest.param(name, marks=[pytest.mark.long] * (name in long)) for name in names]
 
 
 # 7 environments divide by no number of workers, and their 112 rows by no minibatch.
@@ -30,7 +30,7 @@ PPO = {
 }
 
 
-@pytest.mark.parametrize("name", cases(PPO, long="collocated ddp, compiled"))
+@pytest.mark.parametrize("name", cases(PPO, long=["collocated ddp, compiled"]))
 def test_ppo(name, capfd):
     here = train(UNEVEN | {"out": "here"})
     there = train(UNEVEN | PPO[name])
@@ -61,7 +61,7 @@ GRPO = {
 }
 
 
-@pytest.mark.parametrize("name", cases(GRPO, long="disaggregated"))
+@pytest.mark.parametrize("name", cases(GRPO, long=["disaggregated", "collocated ddp"]))
 def test_grpo(grpo, name):
     uneven = {"algorithm.prompts": 5, "algorithm.minibatch_size": 7, "algorithm.kl_coef": 0.1}
     here = etude.train("grpo", grpo | uneven | {"out": "here"})

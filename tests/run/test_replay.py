@@ -306,7 +306,7 @@ def test_unbounded_actions_are_refused():
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", ["rlpd", "crossq"])
+@pytest.mark.parametrize("name", ["rlpd", pytest.param("crossq", marks=pytest.mark.long)])
 def test_compiled_updates_are_the_eager_ones(name, capsys):
     keys = {"algorithm.actor_delay": 2}
     train(keys | {"out": "eager"}, name)

@@ -31,7 +31,7 @@ from etude.core import store
 from etude.run.fingerprint import code_fingerprints
 
 
-@pytest.mark.parametrize("kind", ["ppo", "grpo"])
+@pytest.mark.parametrize("kind", ["ppo", pytest.param("grpo", marks=pytest.mark.extras)])
 def test_kill_9_at_random_moments_then_the_same_command_gives_identical_weights(kind, grpo):
     ppo = QUICK | {"env.id": "Pendulum-v1", "env.workers": 1, "train.iterations": 150}
     settings = ppo if kind == "ppo" else grpo | {"train.iterations": 60, "algorithm.kl_coef": 0.1}

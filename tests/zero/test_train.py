@@ -153,6 +153,7 @@ def test_changes_take_effect_mid_run():
 
 
 @pytest.mark.extras
+@pytest.mark.long
 def test_changes_take_effect_when_compiled(monkeypatch, capsys):
     monkeypatch.setattr(on_policy, "COMPILE_FROM_STEPS", 0)
     monkeypatch.setattr(torch.optim.Adam, "step", lambda _: pytest.fail("It ran eagerly."))
