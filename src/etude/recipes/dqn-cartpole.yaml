@@ -9,11 +9,9 @@ policy:
 algorithm:
   lr: 1e-3
   lr_schedule: linear
-  gamma: 0.98
-  n_step: 5
+  n_step: 20  # a cart that drifts off the track shows only many steps later
   minibatch_size: 128
   cycle_steps: 20
   target_period: 500
-  epsilon: 0.02
 train:
   steps: 100_000
