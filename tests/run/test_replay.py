@@ -254,6 +254,26 @@ def test_collection_runs_ahead_at_the_set_ratio():
     assert metrics()[-1]["steps"] == 128
 
 
+@pytest.mark.parametrize("name", ["iql", "td3"])
+@pytest.mark.parametrize("key", ["train.resume_from", "policy.model"])
+def test_weights_from_narrow_data_act_the_same_in_a_wider_environment(name, key):
+    rng = np.random.default_rng(0)
+    with h5py.File("narrow.hdf5", "w") as file:
+        file["observations"], file["actions"] = (
+            rng.normal(size=(40, 3)),
+            rng.uniform(0.5, 1, (40, 1)),
+        )
+        file["rewards"], file["terminals"] = np.zeros(40), np.arange(40) % 10 == 9
+    keys = {"data.path": "narrow.hdf5", "algorithm.rollout_steps": 4, "eval.episodes": 0}
+    keys |= {"algorithm.minibatch_size": 8, "policy.normalize_obs": False}
+    etude.train(name, keys | {"algorithm.offline_steps": "all", "train.steps": 4, "out": "before"})
+    online = {"env.id": "Pendulum-v1", "algorithm.offline_steps": 4, "algorithm.lr": 0}
+    etude.train(name, keys | online | {"train.steps": 8, key: "before", "out": "after"})
+    before, after, obs = etude.load("before"), etude.load("after"), rng.normal(size=(5, 3))
+    assert after.action_space.high > before.action_space.high
+    assert after.predict(obs) == pytest.approx(before.predict(obs))
+
+
 def test_two_ranks_take_the_steps_of_one(tmp_path):
     problems = {name: ("sac", keys_for(name), {}) for name in ("rlpd", "td3", "dqn", "iql")}
     cases = {

@@ -127,6 +127,8 @@ class Actor(nn.Module):
         self.actor = layers([self.features.size, *config.hidden, self.head.size], config.activation)
         if isinstance(action_space, spaces.Box):
             self.actor.append(nn.Tanh())
+            for name, scale in list(self.head.named_buffers()):  # stored, as `Bounds` is
+                self.head.register_buffer(name, scale, persistent=True)
 
     def act(self, obs: Any, state: Any, rng: Rng | None) -> tuple[Outputs, Any]:
         action = self.head.sample(outputs := self.actor(self.features(obs)).float(), rng)

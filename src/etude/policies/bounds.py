@@ -12,6 +12,8 @@ from etude.core.errors import InputError
 
 
 class Bounds(nn.Module):
+    """Is stored with the weights, which mean the same actions wherever they are loaded."""
+
     centre: Tensor
     radius: Tensor
 
@@ -24,9 +26,9 @@ class Bounds(nn.Module):
             )
         self.shape, self.size = space.shape, math.prod(space.shape)
         low, high = (bound.astype(np.float64).reshape(-1) for bound in (space.low, space.high))
-        self.register_buffer("centre", torch.tensor((high + low) / 2).float(), persistent=False)
+        self.register_buffer("centre", torch.tensor((high + low) / 2).float())
         radius = np.maximum((high - low) / 2, 1e-30)  # a dimension may be fixed
-        self.register_buffer("radius", torch.tensor(radius).float(), persistent=False)
+        self.register_buffer("radius", torch.tensor(radius).float())
 
     def to_unit(self, action: Tensor) -> Tensor:
         return (action.reshape(-1, self.size) - self.centre) / self.radius
