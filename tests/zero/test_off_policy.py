@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from etude import InputError, zero
+from etude import InputError, load, zero
 
 
 class Aim(gym.Env):
@@ -40,6 +40,20 @@ def test_each_learns_and_saves_a_state_dict(name):
     torch.testing.assert_close(torch.load("kept/m.pt"), trainer.agent.state_dict())
     keys = yaml.safe_load((trainer.out / "config.yaml").read_text())["algorithm"]
     assert (keys["minibatch_size"], keys["tau"], keys["start_steps"]) == (32, 0.005, 80)
+    seen = [[99.5], [100.0], [100.5], [99.0], [101.0]]
+    assert (
+        load(trainer.out, policy=trainer.agent).predict(seen) == trainer.policy.predict(seen)
+    ).all()
+
+
+@pytest.mark.parametrize(
+    ("length", "cycle", "ratio"), [(8, 4, 1 / 4), (10, 5, 1 / 5), (7, 7, 2 / 7), (1, 1, 1)]
+)
+def test_dqn_takes_any_length_of_rollout(length, cycle, ratio):
+    trainer = zero.easy_train_dqn(Aim(True), zero.TrainConfig("m", "p", "kept", length, length, 1))
+    trainer.train()
+    keys = yaml.safe_load((trainer.out / "config.yaml").read_text())["algorithm"]
+    assert (keys["cycle_steps"], keys["updates_per_step"]) == (cycle, ratio)
 
 
 def test_what_does_not_fit_is_refused():

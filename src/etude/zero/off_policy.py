@@ -1,6 +1,5 @@
 """One call each for SAC, DQN and DDPG, which are Etude's own with its replay buffer."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,7 +50,7 @@ class ReplayTrain(Trainer):
                 f"{algorithm.__name__} takes an agent with act() and evaluate(), as etude.train "
                 "does. Leave agent= out, or write the update yourself with BaseTrain."
             )
-        self.agent = agent
+        self.agent, self._normalizes = agent, bool(config.normalize)
         self.policy = ControlPolicy(agent, *both, normalize=config.normalize).to(config.device)
 
     def _policy(self) -> ControlPolicy:
@@ -62,15 +61,20 @@ class ReplayTrain(Trainer):
         require_sound(self.algo_config)
         config, known = self.config, self._algorithm.Config.model_fields
         steps = config.num_update * config.rollout_steps * self.num_envs
+        length, usual = int(config.rollout_steps), known["cycle_steps"].default
+        cycles = (n for n in range(usual, length) if length % n == 0)
+        cycle = getattr(self.algo_config, "cycle_steps", None) or next(cycles, length)
+        updates = max(1, round(known["updates_per_step"].default * cycle * self.num_envs))
         keys = {
             "minibatch_size": self.algo_config.batch_size,
             "critic_hidden": self._hidden,
-            "cycle_steps": math.gcd(known["cycle_steps"].default, config.rollout_steps),
+            "cycle_steps": cycle,
+            "updates_per_step": updates / (cycle * self.num_envs),
             "target_period": 1,  # as tau is the share of one update
             "buffer_size": min(known["buffer_size"].default, 2 * steps),
         } | self.algo_config.to_dict()
         keys = {name: x for name, x in keys.items() if name in known.keys() - _NOT_PASSED}
-        return keys | {"rollout_steps": int(config.rollout_steps)}
+        return keys | {"rollout_steps": length}
 
     def _run(self, settings: dict[str, Any]) -> None:
         base, encoder = self._algorithm, self.policy.encoder
@@ -80,6 +84,7 @@ class ReplayTrain(Trainer):
             return base.models(algorithm, policy)
 
         settings |= {f"algorithm.{name}": value for name, value in self._keys().items()}
+        settings |= {"policy.normalize_obs": self._normalizes}
         settings |= {"train.iterations": int(self.config.num_update)}
         settings |= {"train.compile": False} if self.config.debug else {}
         algorithm = type(base.__name__, (base,), {"models": models})
