@@ -15,6 +15,11 @@ from etude.core.shards import is_sharded, local
 from etude.core.store import copy_weights
 
 
+def _flushed(moment: Tensor) -> Tensor:
+    """A dead unit's moments decay to subnormal numbers and stay, which slows a CPU severalfold."""
+    return moment.masked_fill(moment.abs() < 1e-30, 0.0)
+
+
 class Adam:
     """Keeps the moments of named parameters. A parameter without a gradient is left alone.
 
@@ -131,8 +136,8 @@ class Adam:
             shrink = self._shrink(norm)
             for name, grad in grads.items():
                 mean, square, grad = moments["mean"][name], moments["square"][name], grad * shrink
-                mean.copy_(beta1 * mean + (1 - beta1) * grad)
-                square.copy_(beta2 * square + (1 - beta2) * grad * grad)
+                mean.copy_(_flushed(beta1 * mean + (1 - beta1) * grad))
+                square.copy_(_flushed(beta2 * square + (1 - beta2) * grad * grad))
                 change = step_size * mean / (square.sqrt() * correction + self.config.adam_eps)
                 parameters[name].copy_(parameters[name] * decay - change)
         return norm

@@ -11,10 +11,11 @@ from etude.core.interfaces import Model
 from etude.core.store import weights
 
 
-def _slots(module: nn.Module) -> list[tuple[nn.Module, str]]:
+def _slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Return where each tensor is kept rather than the tensor, as a buffer may be assigned anew."""
     names = (name.rpartition(".") for name in weights(module))
-    return [(module.get_submodule(path), key) for path, _, key in names]
+    owners = ((module.get_submodule(path), key) for path, _, key in names)
+    return [(m._buffers if key in m._buffers else m._parameters, key) for m, key in owners]
 
 
 class Average:
@@ -28,8 +29,8 @@ class Average:
             return
         moving: list[Any] = []
         with torch.no_grad():
-            for mine, theirs in self._pairs:
-                pair = shards.local(getattr(*mine)), shards.local(getattr(*theirs))
+            for (mine, key), (theirs, other) in self._pairs:
+                pair = shards.local(mine[key]), shards.local(theirs[other])
                 moving.append(pair) if pair[0].is_floating_point() else pair[0].copy_(pair[1])
             if moving:
                 averages, sources = zip(*moving, strict=True)

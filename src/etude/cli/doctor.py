@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import etude
+from etude.core.compiler import find_compiler
 from etude.core.devices import ACCELERATORS
 from etude.core.errors import InputError, install_hint
-from etude.core.graph import find_compiler
 from etude.envs import pool
 from etude.envs.factory import EnvConfig, EnvFactory
 from etude.envs.render import write_gif

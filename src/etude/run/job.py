@@ -8,11 +8,11 @@ import torch
 from pydantic import create_model
 
 from etude.core import registry, seeds, skeleton
+from etude.core.compiler import find_compiler
 from etude.core.config import Config, text_keys, validate
 from etude.core.console import say
 from etude.core.devices import Runtime, choose_device, explain_out_of_memory
 from etude.core.errors import InputError
-from etude.core.graph import find_compiler
 from etude.core.interfaces import Algorithm, EagerAlgorithm, Policy
 from etude.core.recipe import Draft
 from etude.core.rng import borrowed_globals, seed_globals

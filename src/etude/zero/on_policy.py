@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from etude.core.batch import Batch
+from etude.core.compiler import find_compiler
 from etude.core.console import warn
 from etude.core.errors import InputError
-from etude.core.graph import find_compiler
 from etude.core.interfaces import Context, EagerAlgorithm, Model, Outputs, RolloutConfig
 from etude.policies.control import ControlPolicy
 from etude.policies.normalize import RunningMoments
