@@ -36,3 +36,9 @@ def test_neighbouring_seeds_environments_and_splits_share_no_episode():
     found = {seeds.episode_seed(seeds.key(seed), *rest) for seed, *rest in cases}
     assert len(found) == len(cases)
     assert max(found) < 2**31
+
+
+def test_a_key_is_the_same_alone_as_among_others():
+    base, ids = seeds.key("any"), np.array([[0], [7], [-1], [2**63 - 1]])
+    alone = np.concatenate([seeds.keys(base, row[None]) for row in ids])
+    np.testing.assert_array_equal(alone, seeds.keys(base, ids), strict=True)

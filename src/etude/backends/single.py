@@ -148,7 +148,8 @@ class SingleBackend(Backend):
             if self.algorithm.shuffles_rows:
                 keys = seeds.keys(seeds.key(self.seed, "minibatch", self.version, epoch), groups)
             order = torch.from_numpy(np.argsort(keys, kind="stable")).to(self.runtime.device)
-            for rows in order.split(self.algorithm.rows_per_step() or len(groups)):
+            size = self.algorithm.rows_per_step() or len(groups)
+            for rows in order.split(size) if size < len(groups) else [order]:
                 if len(mine) < len(groups):
                     rows = rows[(rows >= mine.start) & (rows < mine.stop)] - mine.start
                 yield rows
@@ -159,8 +160,8 @@ class SingleBackend(Backend):
 
     def _record(self, step: Step, prefix: str) -> None:
         results = step.finish_batch()
-        if results and not (finite := np.isfinite(results["grad_norm"] + results["loss"])).all():
-            first = int(finite.argmin())
+        if results and not all(map(math.isfinite, both := results["grad_norm"] + results["loss"])):
+            first = int(np.isfinite(both).argmin())
             broken = [name for name, values in results.items() if not np.isfinite(values[first])]
             raise NonFiniteError(
                 f"The gradient of the update '{step.name}' is not finite at optimiser step "

@@ -83,6 +83,8 @@ class Step:
         self._bound.clear()
         if not results:
             return {}
+        if len(results) == 1:
+            return dict(zip(self._names, results[0].numpy(force=True)[:, None], strict=False))
         if len(results[0]) == len(results[-1]):
             table = torch.stack(results)
         else:  # a metric appeared part of the way through

@@ -63,7 +63,9 @@ def concat(parts: Sequence[Any]) -> Any:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    return tree_map(lambda x: x.to(device) if isinstance(x, Tensor) else x, batch)
+    return tree_map(
+        lambda x: x.to(device) if isinstance(x, Tensor) and x.device != device else x, batch
+    )
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:

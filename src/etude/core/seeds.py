@@ -28,6 +28,10 @@ def key(*parts: int | str) -> int:
 
 def keys(base: int, ids: np.ndarray) -> np.ndarray:
     """Return one int64 key for each of `ids`, derived from the key `base`."""
+    if ids.size == 1:  # a lone environment's step, for which NumPy takes ten times as long
+        return np.array(_mix(_mix(ids.item() & _MASK) ^ int(base)) >> 1, np.int64).reshape(
+            ids.shape
+        )
     return (_mix(_mix(ids.astype(np.uint64)) ^ np.uint64(base)) >> 1).astype(np.int64)
 
 

@@ -29,7 +29,7 @@ class Episodes:
         numbers = self.number[:, None] + done.cumsum(1) - done
         for env in range(len(done)):
             start = 0
-            for end in [*(np.flatnonzero(done[env]) + 1).tolist(), None]:
+            for end in [*(done[env].nonzero()[0] + 1).tolist(), None]:
                 steps = slice(start, end)
                 self.reward[env] += reward[env, steps].sum()
                 self.length[env] += np.count_nonzero(real[env, steps])

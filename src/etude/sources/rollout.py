@@ -151,12 +151,13 @@ class RolloutSource(EnvSource):
         last[:, -1] = True
         envs, times = last.nonzero()
         final = [leaf[times + 1, envs] for leaf in obs]
-        for row in np.flatnonzero(done[envs, times]):
+        for row in (ends := done[envs, times].nonzero()[0].tolist()):
             ended = finals[times[row]][envs[row]]
             for leaf, path in zip(final, self._paths, strict=True):
                 leaf[row] = pick(ended, path)
-        which = self._numbers[envs]
-        require_finite("at the end of an episode", which, observation=fill(layout, final))
+        if ends:
+            which = self._numbers[envs]
+            require_finite("at the end of an episode", which, observation=fill(layout, final))
 
         env = self._numbers[:, None].repeat(length, 1)
         columns = {
@@ -170,8 +171,8 @@ class RolloutSource(EnvSource):
             "env": env,
             "episode": numbers * self._total + env,
             "group": samples.T,
-            "agent": np.zeros_like(env),
-            "version": np.full_like(env, version),
+            "agent": np.zeros(env.shape, env.dtype),
+            "version": np.full(env.shape, version, env.dtype),
         }
         batch: Batch = tree_map(_rows, columns)
         for name, series in zip(names, zip(*outputs, strict=True), strict=True):
@@ -227,7 +228,7 @@ class RolloutSource(EnvSource):
                 self._reports_success |= "success" in info
             if remembers:
                 self.acting.forget(terminations[t] | truncations[t] | steps["idle"][t])
-        for t in np.flatnonzero(~np.isfinite(rewards).all(1)).tolist():
+        for t in () if is_finite(rewards) else range(self.length):
             require_finite(self._where(t), self._numbers, reward=rewards[t])
         return steps, obs, outputs, finals
 
