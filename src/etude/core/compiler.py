@@ -15,6 +15,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from etude.core.devices import blas_is_slow
+
 _WIDE = 2**22  # multiplications, below which setting oneDNN up costs what it saves
 
 
@@ -75,14 +77,6 @@ def _thin_product(a: Tensor, b: Tensor) -> Tensor:
     else:
         a = _stored(a)
     return (a[..., None] * b[..., None, :, :]).sum(-2)
-
-
-def blas_is_slow() -> bool:
-    """MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast."""
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
-    libraries = torch.backends.mkl, torch.backends.mkldnn
-    wasted = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
-    return wasted and all(library.is_available() for library in libraries)
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:

@@ -166,6 +166,14 @@ class Runtime:
             getattr(torch, self.device.type).synchronize(self.device.index)
 
 
+def blas_is_slow() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast."""
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    libraries = torch.backends.mkl, torch.backends.mkldnn
+    wasted = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+    return wasted and all(library.is_available() for library in libraries)
+
+
 def collectives(device: torch.device) -> str:
     """Return the backends of a process group: gloo for what the host holds, and the device's."""
     backend = of_device(device).backend

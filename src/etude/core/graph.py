@@ -6,7 +6,7 @@ Small networks spend their time in dispatch rather than arithmetic, and one grap
 import random
 import time
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress, count, repeat
 from operator import getitem, is_not, ne
 from typing import Any, ClassVar
@@ -19,6 +19,8 @@ from etude.core import compiler
 from etude.core.constants import Constants
 from etude.core.errors import first_line
 from etude.core.tree import fill, leaves, walk
+
+_follow: Callable[[Any, Any], Any] = partial(reduce, getitem)  # `pick`, without Python
 
 
 class NotCompilable(Exception):
@@ -90,7 +92,7 @@ class Graph:
         finally:
             Graph.seconds_compiling += time.monotonic() - started
         self._names = list(self._shapes)
-        self._tables = {name: table for name, (table, _) in self._slots.items()}
+        self._tables: dict[Any, Any] = {name: table for name, (table, _) in self._slots.items()}
         self._paths = [
             (name, self._slots[name][1]) if name in self._slots else (None, *name)
             for name in self._names
@@ -155,7 +157,7 @@ class Graph:
         # Off-policy, this follows every step, so a tensor that has stayed costs no Python.
         root = {None: fixed, **self._tables}
         try:
-            found: list[Any] = list(map(reduce, repeat(getitem), self._paths, repeat(root)))
+            found = list(map(_follow, self._paths, repeat(root)))
             addresses = list(map(Tensor.data_ptr, found))
         except (LookupError, TypeError):
             raise NotCompilable("a tensor that it reads is missing from a later batch") from None
