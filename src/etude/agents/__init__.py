@@ -1,0 +1,1 @@
+"""Agents: functions that talk to the policy and to tools, and what records their tokens."""
