@@ -34,11 +34,20 @@ def is_url(url: str | None) -> bool:
 
 
 class Endpoint:
-    def __init__(self, kind: str, url: str, variable: str, timeout: float, retries: int) -> None:
-        """`kind` is what errors call the server, and `variable` holds its key."""
+    def __init__(
+        self,
+        kind: str,
+        url: str,
+        variable: str,
+        timeout: float,
+        retries: int,
+        setting: str = "reward.url",
+    ) -> None:
+        """`kind` is what errors call the server, `variable` holds its key, `setting` its URL."""
+        self._setting = setting
         self._url, self._variable, self._timeout = url, variable, timeout
         self._called, self._opener = f"The {kind} at {url}", urllib.request.build_opener(_Direct)
-        self._settings = "reward.url, reward.model" if kind == "judge" else "reward.url"
+        self._settings = f"{setting}, reward.model" if kind == "judge" else setting
         self._pauses = [0.25 * (2 ** min(attempt, 8) - 1) for attempt in range(retries + 1)]
 
     @property
@@ -71,7 +80,7 @@ class Endpoint:
                 reason = "its reply is not the JSON that was expected"
         raise NoAnswer(
             f"{self._called} gave no answer in {len(self._pauses)} tries ({reason}). Start it "
-            "or check reward.url; the same command then resumes."
+            f"or check {self._setting}; the same command then resumes."
         )
 
 
