@@ -20,6 +20,7 @@ from etude.agents.tools.config import PythonConfig
 from etude.core.errors import EtudeError, InputError
 
 _LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
+_PROBE = "import fractions, math\nmath.floor(fractions.Fraction(85, 2))"
 _WAYS_ON = (
     "Or set agent.python.url to a code judge. agent.python.sandbox=unsafe-none runs the model's "
     "code without a sandbox, with your rights, your files and your network."
@@ -76,12 +77,13 @@ class Sandbox:
             size = str(self._config.files_mb * 2**20)
             command += ["--perms", "1777", "--size", size, "--tmpfs", folder]
         for path in (*_LIBRARIES, str(self._standard.parent), *self._packages, self._python):
-            command += ["--ro-bind-try", path, path]
+            # Without --dir, only their owner could enter the folders that lead there.
+            command += ["--dir", os.path.dirname(path), "--ro-bind-try", path, path]
         return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
 
     async def check(self) -> None:
         try:
-            output, status = await self._run("6 * 7", "", max(self._config.timeout, 30))
+            output, status = await self._run(_PROBE, "", max(self._config.timeout, 30))
         except ToolError as error:
             output, status = str(error), 1
         if status or output.split()[-1:] != ["42"]:
