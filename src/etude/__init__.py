@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 from etude.core.errors import EtudeError, InputError, NonFiniteError
 
 if TYPE_CHECKING:
+    from etude.agents.episode import Episode as Episode
+    from etude.agents.episode import OutOfBudget as OutOfBudget
+    from etude.agents.tools.base import ToolError as ToolError
     from etude.algorithms.chunked import ChunkGRPO as ChunkGRPO
     from etude.algorithms.chunked import ChunkPPO as ChunkPPO
     from etude.algorithms.grpo import GRPO as GRPO
@@ -44,6 +47,9 @@ _HOMES = {
     "collect": "launch",
     "compare": "run.load",
     "export": "run.load",
+    "Episode": "agents.episode",
+    "OutOfBudget": "agents.episode",
+    "ToolError": "agents.tools.base",
     "ChunkPPO": "algorithms.chunked",
     "ChunkGRPO": "algorithms.chunked",
     "SFT": "algorithms.imitation",
@@ -81,6 +87,7 @@ register_algorithm = functools.partial(_register, "algorithm")
 register_advantage = functools.partial(_register, "advantage")
 register_loss = functools.partial(_register, "loss")
 register_reward = functools.partial(_register, "reward")
+register_agent = functools.partial(_register, "agent")
 
 __all__ = ["EtudeError", "InputError", "NonFiniteError"]
 __all__ += [*_HOMES, *(name for name in dir() if name.startswith("register_"))]

@@ -26,6 +26,7 @@ def train(
     policy: Any = None,
     algorithm: Any = None,
     reward: Any = None,
+    agent: Any = None,
     callbacks: Sequence[Callback] = (),
     fresh: bool = False,
 ) -> Result:
@@ -40,6 +41,7 @@ def train(
         policy: A network's class, in place of `policy.name`.
         algorithm: A subclass of `etude.Algorithm`, in place of `algorithm.name`.
         reward: A function of a completion and its row, in place of `reward.name`.
+        agent: An `async def` of an `Episode`, in place of `agent.name`.
         callbacks: Each is called with `(metrics, policy)` after every iteration. It may add to
             `metrics` or return a dict of more, and it stops the run by returning `True`.
         fresh: Set an earlier run in the same folder aside, and start again.
@@ -50,7 +52,7 @@ def train(
     started = time.monotonic()
     if callable(callbacks) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions f(metrics, policy).")
-    given = {"env": env, "policy": policy, "algorithm": algorithm, "reward": reward}
+    given = {"env": env, "policy": policy, "algorithm": algorithm, "reward": reward, "agent": agent}
     draft = read_recipe(recipe, overrides)
     if not has_stages(draft):
         return _train(Job(draft, given), callbacks, started, fresh)

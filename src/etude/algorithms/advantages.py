@@ -88,6 +88,16 @@ def group_relative(batch: Batch, config: Any) -> Tensor:
     return distance / (variance.sqrt() + 1e-6)
 
 
+def by_turn(batch: Batch, config: Any) -> Tensor:
+    """As `group_relative`, in a group where an episode counts once for each of its `turns`."""
+    turns = batch.get("turns", torch.ones_like(batch["reward"])).float()
+    size = _group_sum(turns, batch)
+    distance = batch["reward"] - _group_sum(turns * batch["reward"], batch) / size.clamp(min=1)
+    distance = torch.where(all_equal_in_group(batch) | batch.get("failed", False), 0.0, distance)
+    variance = _group_sum(turns * distance.square(), batch) / (size - 1).clamp(min=1)
+    return distance / (variance.sqrt() + 1e-6)
+
+
 def leave_one_out(batch: Batch, config: Any) -> Tensor:
     """Each reward less the mean of the others in its group."""
     size = _group_size(batch)

@@ -16,7 +16,7 @@ class ComparingConfig(SurrogateConfig):
     skip_equal_groups: bool = True
     """Don't compute groups whose rewards are all equal, where their gradient is 0."""
     advantage: str = "group"
-    """The estimator: group, centred, leave_one_out, a registered name or module:function."""
+    """The estimator: group, centred, leave_one_out, by_turn, or your own by its name."""
 
     @field_validator("group_size")
     @classmethod

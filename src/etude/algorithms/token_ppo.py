@@ -46,12 +46,16 @@ class TokenPPO(TokenAlgorithm):
     def estimate(self, batch: Batch, ctx: Context) -> Batch:
         """GAE, in which the score comes with the last token. Nothing follows the length limit."""
         config, value = self.config, ctx.score("critic", batch)["value"]
-        times = torch.arange(value.shape[1], device=value.device)
-        last = times == batch["obs"]["length"][:, None] - 1
-        rewards = last * batch["reward"][:, None] - batch["penalty"]
-        errors = rewards + config.gamma * pad(value[:, 1:], (0, 1)) - value  # padding is worth 0
+        # What an agent is told between its turns takes no time, so the sampled tokens close up.
+        obs, times = batch["obs"], torch.arange(value.shape[1], device=value.device)
+        sampled = obs["mask"] > 0 if "mask" in obs else times < obs["length"][:, None]
+        order = (~sampled).int().argsort(dim=1, stable=True)
+        own, penalty = value.gather(1, order), batch["penalty"].gather(1, order)
+        last = times == sampled.sum(1, keepdim=True) - 1
+        rewards = last * batch["reward"][:, None] - penalty
+        errors = rewards + config.gamma * pad(own[:, 1:], (0, 1)) - own  # padding is worth 0
         decay = torch.full_like(errors.T, config.gamma * config.gae_lambda)
-        advantage = discounted_sum(errors.T, decay).T
+        advantage = torch.zeros_like(own).scatter(1, order, discounted_sum(errors.T, decay).T)
         batch |= {"value": value, "return": advantage + value}
         if config.normalize_advantage:
             advantage = whiten_tokens(advantage, batch["weight"], ctx)

@@ -17,7 +17,7 @@ from etude.core import registry
 from etude.core.batch import Batch, per_row
 from etude.core.interfaces import Algorithm, Context, GroupConfig, Model, Outputs, Policy
 
-Average = Literal["sequence", "token", "constant"]
+Average = Literal["sequence", "token", "constant", "agent"]
 Place = Literal["loss", "reward"]
 
 
@@ -50,13 +50,19 @@ class TokenConfig(SurrogateConfig):
     kl_in: Place = "loss"
     """Whether the KL term is a loss, or is taken from the reward."""
     average: Average = "token"
-    """What weighs the same: each sequence, or each token. constant divides by the length limit."""
+    """What weighs the same: each sequence, token, or agent of a team. constant: by the limit."""
     engine_cap: float | None = Field(None, ge=1)
     """Weight each token by the trainer's over the engine's probability, up to this; null by 1."""
     refills: int = Field(0, ge=0)
     """How often a group that is all right or all wrong is replaced, before it is left out."""
     overlong_tokens: NonNegativeInt | Literal["auto"] = 0
     """Over this many tokens before the limit, the reward falls by up to 1. auto is a fifth."""
+
+
+def by_agent(weight: torch.Tensor, speaker: torch.Tensor) -> torch.Tensor:
+    """Have each agent's tokens in an episode add up to 1 (WideSeek-R1, arXiv:2602.04634)."""
+    totals = weight.new_zeros(len(weight), int(speaker.max()) + 1).scatter_add_(1, speaker, weight)
+    return weight / totals.gather(1, speaker).clamp(min=1)
 
 
 class Anchored(Algorithm):
@@ -101,10 +107,13 @@ class TokenAlgorithm(Anchored):
             span = (
                 batch["limit"] / 5 if config.overlong_tokens == "auto" else config.overlong_tokens
             )
-            left = batch["limit"] - batch["obs"]["length"]
+            obs = batch["obs"]
+            left = batch["limit"] - (obs["mask"].sum(1) if "mask" in obs else obs["length"])
             batch["reward"] = batch["reward"] - (1 - left / span).clamp(0, 1)
         batch = self.estimate(batch, ctx)
-        if config.average == "sequence":
+        if config.average == "agent" and "speaker" in batch:
+            batch["weight"] = by_agent(batch["weight"], batch["speaker"])
+        if config.average in ("sequence", "agent"):
             batch["weight"] = batch["weight"] / batch["weight"].sum(1, keepdim=True).clamp(min=1)
         return batch | {"skip": ~batch["weight"].any(1) | batch.get("skip", False)}
 

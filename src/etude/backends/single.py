@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -32,6 +32,7 @@ class SingleBackend(Backend):
     """Also serves as the algorithm's `Context`, and as the base of the backends with more ranks."""
 
     step_class: ClassVar[type[Step]] = Step
+    on_prepared: Callable[[Batch], None] | None = None
 
     def __init__(
         self,
@@ -122,7 +123,10 @@ class SingleBackend(Backend):
         batch = to_device(batch | {"progress": torch.tensor(progress)}, self.runtime.device)
         with torch.no_grad():
             prepared = self.algorithm.prepare(batch, self)
-        return batch if prepared is None else prepared
+        prepared = batch if prepared is None else prepared
+        if self.on_prepared is not None:
+            self.on_prepared(prepared)
+        return prepared
 
     @timeline.span("update")
     def learn(self, batch: Batch, *, progress: float, lr: float) -> None:

@@ -108,7 +108,7 @@ class Brief:
         """Rebuild the driver's job, with the environment or the reward if they run here."""
         from etude.run.job import Job
 
-        kinds = ["policy", "model", "algorithm", "advantage", "loss"]
+        kinds = ["policy", "model", "algorithm", "advantage", "loss", "agent"]
         given = self.unpack([*kinds, *helpers])
         draft = Draft("")
         draft.update(escape(self.settings))

@@ -74,7 +74,7 @@ class RolloutWorker:
             buckets = shards.buckets(store.weights(job.policy), job.recipe.cluster.bucket_bytes)
             self._initial = list(map(ray.put, buckets))
         if seat.rank == 0:
-            own = task.remote.fingerprints if task.remote else code_fingerprints(task.own_code())
+            own = code_fingerprints(task.own_code()) | getattr(task.remote, "fingerprints", {})
             decided = {k: v for k, v in job.settled.items() if k not in ("device", "train.compile")}
             settled, known = decided | task.evaluation_sizes(), task.data_fingerprints() | own
             seat.post("facts", shards.to_wire(vars(Facts(task.facts(), settled, known, generator))))

@@ -46,6 +46,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "steam": "etude.algorithms.steam:Steam",
         "cfg": "etude.algorithms.cfg:Cfg",
         "grpo": "etude.algorithms.grpo:GRPO",
+        "grpo-roc": "etude.algorithms.grpo_roc:ResampleOnCorrect",
         "dapo": "etude.algorithms.dapo:DAPO",
         "dr-grpo": "etude.algorithms.dr_grpo:DrGRPO",
         "gspo": "etude.algorithms.gspo:GSPO",
@@ -62,6 +63,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "gae": "etude.algorithms.advantages:gae",
         "group": "etude.algorithms.advantages:group_relative",
         "centred": "etude.algorithms.advantages:centred",
+        "by_turn": "etude.algorithms.advantages:by_turn",
         "leave_one_out": "etude.algorithms.advantages:leave_one_out",
     },
     "loss": {
@@ -69,6 +71,13 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "sequence": "etude.algorithms.losses:sequence_policy_loss",
         "sequence_mean": "etude.algorithms.losses:sequence_mean_policy_loss",
         "distillation": "etude.algorithms.opd:distillation_loss",
+    },
+    "agent": {
+        "tools": "etude.agents.shipped.tool_loop:tool_loop",
+        "search-r1": "etude.agents.shipped.search_r1:search_r1",
+        "rstar2": "etude.agents.shipped.rstar2:rstar2",
+        "calc-x": "etude.agents.shipped.calc_x:calc_x",
+        "wideseek": "etude.agents.shipped.wideseek:wideseek",
     },
     "reward": {
         "exact": "etude.rewards.verifiers:exact",

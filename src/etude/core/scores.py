@@ -75,6 +75,8 @@ class Scores:
     """How many of those there were, if none was played."""
     completions: list[dict[str, Any]] = field(default_factory=list)
     """Every prompt with its completion, to save."""
+    traces: list[dict[str, Any]] = field(default_factory=list)
+    """A few of an agent's episodes, for the trace viewer."""
 
     def _by_problem(self, values: list[float]) -> list[float]:
         if self.problems is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from etude.core.devices import Runtime
-from etude.engines.cache import DecodeCache
+from etude.engines.cache import DecodeCache, Memory
 from etude.engines.interface import Engine, Pending, Request, SamplingConfig
 from etude.engines.sampling import Draft, extend
 from etude.policies.attention import hidden_states
@@ -35,6 +35,8 @@ class BuiltinEngine(Engine):
         self._lock = threading.RLock()
         self._packed: ExitStack | None = None
         self._in_turn = False
+        self._weights = object()
+        """Stands for the present weights, for which alone a `Memory` holds."""
 
     def submit(self, requests: Sequence[Request], config: SamplingConfig) -> list[Pending]:
         drafts = [Draft(request, config) for request in requests]
@@ -65,9 +67,15 @@ class BuiltinEngine(Engine):
                         self._step()
             yield ended.get()
 
+    def advance(self) -> bool:
+        with self._lock:
+            if busy := bool(self._live or self._waiting):
+                self._step()
+        return busy
+
     @contextmanager
     def turn(self) -> Iterator[None]:
-        self._in_turn = True
+        self._in_turn, self._weights = True, object()
         try:
             yield
         finally:
@@ -83,8 +91,8 @@ class BuiltinEngine(Engine):
                 if self._packed is None and (rows := len(self._live) + len(newcomers)) > 1:
                     self._packed = ExitStack()
                     self._packed.enter_context(packed_weights(self.policy.model, rows))
-                if not newcomers:
-                    self._decode()
+                if not newcomers or self._returns(newcomers[0]):
+                    self._decode(newcomers)
                 elif newcomers[0].longest <= self.policy.shared_up_to:
                     self._read(newcomers)
                 else:
@@ -103,18 +111,24 @@ class BuiltinEngine(Engine):
             return []
         size = self._waiting[0].config.batch_size
         free = size - len(self._live)
-        if free < min(len(self._waiting), max(1, size // 4)):
-            return []
         # Without layouts a batch can't hold padding safely, so its prompts are equally long.
         waiting = list(self._waiting)
         kind = self._kind(waiting[0])
+        if free < (1 if kind < 0 else min(len(waiting), max(1, size // 4))):
+            return []
         chosen = list(itertools.islice((d for d in waiting if self._kind(d) == kind), free))
         for draft in chosen:
             self._waiting.remove(draft)
         return chosen
 
     def _kind(self, draft: Draft) -> int:
-        return 0 if draft.longest <= self.policy.shared_up_to else len(draft.request.prompt)
+        if draft.longest > self.policy.shared_up_to:
+            return len(draft.request.prompt)
+        memory = draft.request.memory
+        return -1 if memory and self._in_turn and memory.weights is self._weights else 0
+
+    def _returns(self, draft: Draft) -> bool:
+        return self._kind(draft) < 0
 
     def _read(self, drafts: list[Draft]) -> None:
         """Read each distinct prompt once, and draw the first tokens."""
@@ -127,9 +141,17 @@ class BuiltinEngine(Engine):
         self._live += drafts
         self._extend(drafts, hidden_states(self.policy.model, tree, seen)[ends])
 
-    def _decode(self) -> None:
-        self._cache.feed([d.completion.tokens[-1] for d in self._live], self.policy.model.device)
-        self._extend(self._live, hidden_states(self.policy.model, self._cache))
+    def _decode(self, returning: list[Draft]) -> None:
+        """Draw a token for each live request. The same pass reads what is new in `returning`."""
+        last = [draft.completion.tokens[-1] for draft in self._live]
+        unread = []
+        for draft in returning:
+            memory: Memory = draft.request.memory
+            self._cache.restore(memory, draft.longest)
+            unread.append(draft.request.prompt[memory.length :])
+        self._live += returning
+        ends = self._cache.feed(last, unread, self.policy.model.device)
+        self._extend(self._live, hidden_states(self.policy.model, self._cache)[ends])
 
     def _extend(self, drafts: list[Draft], states: Tensor) -> None:
         extend(drafts, self.policy.model.get_output_embeddings()(states), self.policy.stop_tokens)
@@ -137,6 +159,9 @@ class BuiltinEngine(Engine):
     def _retire(self) -> None:
         """Hand out what has ended, and free what only a busy engine needs."""
         if ended := [draft for draft in self._live if not draft.goes_on]:
+            for slot, draft in enumerate(self._live):
+                if draft.request.remember and not (draft.goes_on or draft.completion.aborted):
+                    draft.completion.memory = self._cache.memory(slot, self._weights)
             order = self._cache.keep([draft.goes_on for draft in self._live])
             self._live = [self._live[slot] for slot in order]
         if not self._live:

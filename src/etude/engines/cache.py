@@ -1,6 +1,9 @@
 """The keys and values of the sequences that are decoding."""
 
 import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,9 +11,21 @@ from torch.nn import functional
 
 from etude.policies.packing import Tree
 
+_ROOM = 128  # stores grow in such steps for a conversation, as growing copies them
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The keys and values of a sequence that has left the cache, and may return."""
+
+    weights: object
+    length: int
+    shift: int
+    layers: dict[int, list[Tensor]]
+
 
 class DecodeCache:
-    """A `Layout` of one new token for each live sequence. Live ones fill the first slots."""
+    """A `Layout` of the new tokens of each live sequence. Live ones fill the first slots."""
 
     tokens: Tensor
     positions: Tensor
@@ -36,15 +51,34 @@ class DecodeCache:
         self._shifts += [position - n for position, n in zip(following, lengths, strict=True)]
 
     def _fill(self, first: int, index: Tensor, longest: int, layer: int, *given: Tensor) -> None:
-        end, stores = first + len(index), self._layers.setdefault(layer, [])
+        self._write(layer, first, longest, [x[index].transpose(1, 2) for x in given])
+
+    def _write(self, layer: int, first: int, longest: int, given: list[Tensor]) -> None:
+        """Put [sequences, heads, length, width] keys and values into the slots from `first`."""
+        end, stores = first + len(given[0]), self._layers.setdefault(layer, [])
         for kind, x in enumerate(given):
             if len(stores) == kind:
-                stores.append(x.new_zeros(end, x.shape[1], longest, x.shape[2]))
+                stores.append(x.new_zeros(end, x.shape[1], longest, x.shape[3]))
             slots, _, room, _ = stores[kind].shape
             if end > slots or longest > room:
                 more = (0, 0, 0, max(0, longest - room), 0, 0, 0, max(0, end - slots))
                 stores[kind] = functional.pad(stores[kind], more)
-            stores[kind][first:end, :, : index.shape[1]] = x[index].transpose(1, 2)
+            stores[kind][first:end, :, : x.shape[2]] = x
+
+    def memory(self, slot: int, weights: object) -> Memory:
+        length = self._lengths[slot]
+        layers = {
+            layer: [store[slot : slot + 1, :, :length].clone() for store in stores]
+            for layer, stores in self._layers.items()
+        }
+        return Memory(weights, length, self._shifts[slot], layers)
+
+    def restore(self, memory: Memory, longest: int) -> None:
+        """Give a sequence that returns the next slot."""
+        for layer, given in memory.layers.items():
+            self._write(layer, len(self._lengths), -(-longest // _ROOM) * _ROOM, given)
+        self._lengths.append(memory.length)
+        self._shifts.append(memory.shift)
 
     def keep(self, live: list[bool]) -> list[int]:
         """Drop finished sequences by moving the last live ones into their slots.
@@ -65,28 +99,56 @@ class DecodeCache:
         self._shifts = [self._shifts[slot] for slot in order]
         return order
 
-    def feed(self, tokens: list[int], device: torch.device) -> None:
-        """Set up the next pass."""
-        self.tokens, self._columns, shifts = torch.tensor(
-            [tokens, self._lengths, self._shifts], device=device
-        )
+    def feed(
+        self, last: list[int], unread: Sequence[Sequence[int]], device: torch.device
+    ) -> Tensor | slice:
+        """Set up the next pass, and return where each sequence ends in it.
+
+        Args:
+            last: One token for each of the first sequences.
+            unread: Any number for each of the others, which have just returned.
+        """
+        counts, single = [1] * len(last) + [len(tokens) for tokens in unread], len(last)
+        places = [
+            (slot, self._lengths[slot] + i, self._shifts[slot])
+            for slot, count in enumerate(counts)
+            for i in range(count)
+        ]
+        self.tokens = torch.tensor([*last, *itertools.chain(*unread)], device=device)
+        self._slots, self._columns, shifts = torch.tensor(places, device=device).T
         self.positions = self._columns + shifts
-        self._slots = torch.arange(len(tokens), device=device)
-        columns = torch.arange(max(self._lengths) + 1, device=device)
-        self._mask = (columns <= self._columns[:, None])[:, None, None]
-        self._lengths = [length + 1 for length in self._lengths]
+        self._lengths = [length + n for length, n in zip(self._lengths, counts, strict=True)]
+
+        def mask(tokens: slice, slots: slice) -> Tensor:
+            columns = torch.arange(max(self._lengths[slots]), device=device)
+            return columns <= self._columns[tokens, None]
+
+        self._mask = mask(slice(single), slice(single))[:, None, None] if single else None
+        stops = list(itertools.accumulate(counts))
+        self._returned = []
+        for slot in range(single, len(counts)):
+            slots, tokens = slice(slot, slot + 1), slice(stops[slot] - counts[slot], stops[slot])
+            self._returned.append((slots, tokens, mask(tokens, slots)))
+        return torch.tensor(stops, device=device) - 1 if unread else slice(None)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         keys, values = self._layers[layer]
         keys[self._slots, :, self._columns] = k
         values[self._slots, :, self._columns] = v
-        count, length = q.shape[0], self._mask.shape[-1]
-        # The query heads that share a key head go in as its queries, so the cache is read once.
-        output = functional.scaled_dot_product_attention(
-            q.unflatten(1, (k.shape[1], -1)),
-            keys[:count, :, :length],
-            values[:count, :, :length],
-            self._mask,
-            scale=scale,
-        )
-        return output.flatten(1, 2)
+
+        def attention(queries: Tensor, slots: slice, mask: Tensor, **options: bool) -> Tensor:
+            seen = slots, slice(None), slice(mask.shape[-1])
+            return functional.scaled_dot_product_attention(
+                queries, keys[seen], values[seen], mask, scale=scale, **options
+            )
+
+        outputs = []
+        if self._mask is not None:
+            # The query heads that share a key head go in as its queries, so the cache is read once.
+            first = slice(len(self._mask))
+            grouped = q[first].unflatten(1, (k.shape[1], -1))
+            outputs.append(attention(grouped, first, self._mask).flatten(1, 2))
+        for slot, tokens, mask in self._returned:
+            output = attention(q[tokens].transpose(0, 1)[None], slot, mask, enable_gqa=True)
+            outputs.append(output[0].transpose(0, 1))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

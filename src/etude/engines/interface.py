@@ -4,11 +4,11 @@ import os
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
@@ -101,6 +101,12 @@ class Request:
     """Decides the sample, whichever batch the request is in."""
     images: tuple[bytes, ...] = ()
     """Image files, in the order of their placeholders."""
+    ends: Callable[[list[int]], bool] | None = None
+    """Says whether a completion stops at these tokens, short of a stop token."""
+    remember: bool = False
+    """Asks for the completion's `memory`, as another request may continue it."""
+    memory: Any = None
+    """That of a completion which this prompt continues, with its prompt and all of its tokens."""
 
 
 @dataclass
@@ -112,6 +118,8 @@ class Completion:
     finished: bool = False
     """Whether it stopped by itself rather than at the limit."""
     aborted: bool = False
+    memory: Any = field(default=None, compare=False, repr=False)
+    """What spares the engine reading it all again. A server keeps that itself."""
 
 
 Pending = Future[Completion]
@@ -131,6 +139,10 @@ class Engine(ABC):
     def completed(self, pending: Iterable[Pending]) -> Iterator[Pending]:
         """Yield each request as it ends. An engine may do its work on the thread that waits."""
         return as_completed(pending)
+
+    def advance(self) -> bool:
+        """Do a little of the work that is left to waiting threads. Say whether there was any."""
+        return False
 
     def generate(self, requests: Sequence[Request], config: SamplingConfig) -> list[Completion]:
         pending = self.submit(requests, config)

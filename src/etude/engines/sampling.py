@@ -71,4 +71,5 @@ def extend(drafts: Sequence[Draft], logits: Tensor, stop_tokens: Collection[int]
         for draft, token, logprob in zip(some, tokens.tolist(), logprobs.tolist(), strict=True):
             draft.completion.tokens.append(token)
             draft.completion.logprobs.append(logprob)
-            draft.completion.finished = token in stop_tokens
+            ends, so_far = draft.request.ends, draft.completion.tokens
+            draft.completion.finished = token in stop_tokens or bool(ends and ends(so_far))

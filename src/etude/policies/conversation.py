@@ -22,6 +22,27 @@ def _turn_end(policy: LanguagePolicy, text: str) -> int | None:
     return min((text.find(stop) + len(stop) for stop in stops if stop in text), default=None)
 
 
+def following(
+    policy: LanguagePolicy,
+    render: Callable[[Messages], str],
+    before: Messages,
+    after: Messages,
+    *,
+    closed: bool,
+) -> str:
+    """Return the text from the end of a sampled turn to the start of the next one.
+
+    Args:
+        closed: Whether the turn ended with a stop token of its own.
+    """
+    whole = render([*before, {"role": "assistant", "content": _MARK * 2}, *after])
+    others = sum(str(message.get("content")).count(_MARK * 2) for message in after)
+    text = whole.rsplit(_MARK * 2, others + 1)[0]
+    text = whole[len(text) + 2 :]
+    end = _turn_end(policy, text) if closed else None
+    return text[end:] if end and len(text[:end].split()) == 1 else text
+
+
 def _called(message: Message) -> list[str]:
     return [call.get("function", call)["name"] for call in message.get("tool_calls") or ()]
 

@@ -25,6 +25,12 @@ class Layout(Protocol):
         """Map [tokens, heads, width] queries, keys and values to outputs of the same form."""
 
 
+def common_start(sequences: Sequence[Tokens]) -> list[int]:
+    low, high = min(map(tuple, sequences)), max(map(tuple, sequences))
+    differ = (i for i, (a, b) in enumerate(zip(low, high, strict=False)) if a != b)
+    return list(low[: next(differ, len(low))])
+
+
 def _padded(rows: Sequence[list[int]], device: torch.device) -> Tensor:
     longest = max(map(len, rows))
     return torch.tensor([row + row[-1:] * (longest - len(row)) for row in rows], device=device)
@@ -43,10 +49,7 @@ class Tree:
     def __init__(
         self, prompts: Sequence[Tokens], continuations: Sequence[Tokens], device: torch.device
     ) -> None:
-        low, high = min(map(tuple, prompts)), max(map(tuple, prompts))
-        common = next(
-            (i for i, (a, b) in enumerate(zip(low, high, strict=False)) if a != b), len(low)
-        )
+        common = len(common_start(prompts))
         tokens: list[int] = []
         positions: list[int] = []
         self.paths: list[list[int]] = [[] for _ in prompts]

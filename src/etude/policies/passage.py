@@ -1,6 +1,7 @@
 """Prompts and completions as a batch holds them, and as a model reads them."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -40,6 +41,9 @@ def _images(prompts: Shared, row: int) -> tuple[bytes, ...]:
 class Passage:
     """The rows of one forward pass.
 
+    A row of an agent may hold several sequences, end to end. Each but the first begins where
+    `opens` is true, and does not follow the row's prompt.
+
     Attributes:
         sequences: Each prompt with its completion, less the last token, which nothing reads.
         starts: How long each prompt is.
@@ -51,17 +55,27 @@ class Passage:
         shared, index = obs["prompts"], obs["prompt"].tolist()
         prompts = {i: shared["tokens"][i, : shared["length"][i]].tolist() for i in set(index)}
         images = {i: _images(shared, i) for i in prompts}
-        rows = zip(index, action.tolist(), obs["length"].tolist(), strict=True)
-        self.sequences = [prompts[i] + tokens[: n - 1] for i, tokens, n in rows]
-        self.starts = [len(prompts[i]) for i in index]
-        self.images = [images[i] for i in index]
         real = torch.arange(action.shape[1], device=action.device) < obs["length"][:, None]
         self.scored = real & (obs["mask"] > 0) if "mask" in obs else real
         self.targets, self._real = action[self.scored], real
+        self.sequences: list[list[int]] = []
+        self.starts: list[int] = []
+        self.images: list[tuple[bytes, ...]] = []
+        self._counts: list[int] = []
+        rows = zip(index, action.tolist(), obs["length"].tolist(), strict=True)
+        for row, (i, tokens, length) in enumerate(rows):
+            opens = obs["opens"][row].nonzero()[:, 0].tolist() if "opens" in obs else []
+            for start, stop in pairwise(sorted({0, *opens, length})):
+                prompt = [] if start in opens else prompts[i]
+                self.sequences.append(prompt + tokens[start : stop - 1])
+                self.starts.append(len(prompt) or int(self.scored[row, start:].int().argmax()))
+                self.images.append(images[i] if prompt else ())
+                self._counts.append(stop - start)
 
     def places(self, paths: Sequence[Sequence[int]]) -> Tensor:
         """Return where each target is predicted, given where each sequence's tokens lie."""
-        places = [i for path, n in zip(paths, self.starts, strict=True) for i in path[n - 1 :]]
+        # Nothing predicts a sequence's first token, which is never a target.
+        places = [i for path, n in zip(paths, self._counts, strict=True) for i in [0, *path][-n:]]
         return self.targets.new_tensor(places)[self.scored[self._real]]
 
     def spread(self, values: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Case:
     def messages(self) -> list[Any]:
         """The conversation, with the completion as its last message."""
         reply = {"role": "assistant", "content": self.completion}
-        return [*for_model(self.problem.prompt, None, True), reply]
+        return [*for_model(self.problem.prompt, None, True), *self.problem.turns, reply]
 
 
 class Grader:

@@ -20,6 +20,7 @@ _MARKER = "run.json"
 _CONTENTS = (
     *("checkpoints", "model", "best", "metrics.jsonl", "summary.json", "config.yaml"),
     *("curves.png", "episode.gif", "samples.md", "tensorboard", "wandb", "swanlab", "profile.json"),
+    "traces.html",
 )
 STAGED = (*_CONTENTS, "stages", "stages.json")
 

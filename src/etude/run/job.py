@@ -26,6 +26,7 @@ NAMED_BY = {
     "policy": "policy.name",
     "algorithm": "algorithm.name",
     "reward": "reward.name",
+    "agent": "agent.name",
 }
 _COMPILE_SECONDS = 30  # about what the compiler takes with a cold cache
 
@@ -34,7 +35,7 @@ class Job:
     """A recipe with its task, for training, checking, evaluating or loading.
 
     Args:
-        given: Python objects for `env`, `policy`, `algorithm` or `reward`, in place of names.
+        given: Python objects for the parts in `NAMED_BY`, in place of their names.
         learns: Whether the algorithm is needed. If not, its module is never imported.
         blank: Whether keys that it can't run without may be unset, as in a recipe to fill in.
     """

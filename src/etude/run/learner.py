@@ -23,6 +23,7 @@ from etude.run.job import Job
 from etude.run.loop import Budget, Metrics, Position, train_loop
 from etude.run.rollouts import Rollouts
 from etude.run.stored import Checkpoints, save_model
+from etude.run.traces import TRACES
 from etude.sources.feed import Feed, Worker
 
 
@@ -161,7 +162,10 @@ class Learner:
 
     def train(self, budget: Budget, position: Position) -> Iterator[Metrics]:
         seed, rank = self.job.recipe.seed, self.ranks.rank
-        return train_loop(
+        shown: list[dict[str, Any]] = []
+        if rank == 0:
+            self.backend.on_prepared = lambda prepared: shown.extend(self.task.shown(prepared))
+        loop = train_loop(
             self.source,
             self.algorithm,
             self.backend,
@@ -170,6 +174,9 @@ class Learner:
             seed=seeds.key(seed, "rank", rank) if rank else seed,  # or dropout would be alike
             device=self.job.runtime.device,
         )
+        for metrics in loop:
+            yield metrics | ({TRACES: shown.copy()} if shown else {})
+            shown.clear()
 
     def evaluate(self, split: Split) -> Scores:
         return self._ask("evaluate", split) if self.feed else self.task.evaluate(split)

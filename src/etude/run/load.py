@@ -86,17 +86,20 @@ def _reopen(
     reward = getattr(job.recipe, "reward", None)
     if "reward" in given and not trust and isinstance(reward, RewardConfig):
         _require_named(model, reward.needs_trust(), asked)
+    if "agent" in given and not trust and hasattr(job.recipe, "agent"):
+        _require_named(model, job.recipe.agent.needs_trust(), asked)
     return job, stored
 
 
 def _require_named(model: str | Path, risky: dict[str, str], asked: dict[str, Any]) -> None:
-    """Refuse what a stored reward adds to `reward.name`, unless the caller has written it too."""
+    """Refuse the risky keys of a stored reward or agent, unless the caller has written it too."""
     written = tuple(f"{key}." for key, value in asked.items() if value != {})
     for key, value in risky.items():
         if key != "reward.name" and not f"{key}.name.".startswith(written):
             raise InputError(
-                f"{model} names {key}={value}, and using that runs code or sends completions away. "
-                "If you trust it, add --trust (trust=True in Python), or set that key yourself."
+                f"{model} names {key}={value}, and using that runs code, reads files or sends "
+                "text away. If you trust it, add --trust (trust=True in Python), or set that key "
+                "yourself."
             )
 
 
@@ -163,6 +166,7 @@ def evaluate(
     env: Any = None,
     policy: Any = None,
     reward: Any = None,
+    agent: Any = None,
     trust: bool = False,
     video: str | Path | None = None,
     completions: str | Path | None = None,
@@ -170,7 +174,7 @@ def evaluate(
     """Score a model on held-out episodes, and return what summary.json has under `eval`."""
     if completions and (Path(completions).exists() or not Path(completions).parent.is_dir()):
         raise InputError(f"Can't write {completions}. Give a new file in a folder that exists.")
-    given = {"env": env, "policy": policy, "reward": reward}
+    given = {"env": env, "policy": policy, "reward": reward, "agent": agent}
     scores = _scored(model, overrides or {}, given, trust, video)[1]
     if completions:
         write_completions(Path(completions), scores.completions)
@@ -185,13 +189,14 @@ def compare(
     env: Any = None,
     policy: Any = None,
     reward: Any = None,
+    agent: Any = None,
     trust: bool = False,
 ) -> dict[str, Any]:
     """Score two models on the episodes that the first is evaluated on.
 
     Return their scores as `first` and `second`, and as `difference` what the second gains.
     """
-    given = {"env": env, "policy": policy, "reward": reward}
+    given = {"env": env, "policy": policy, "reward": reward, "agent": agent}
     kinds, trained = set(), set[str]()
     for model in (first, second):
         job, stored = _reopen(model, overrides or {}, given, trust)

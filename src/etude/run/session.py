@@ -17,7 +17,7 @@ from etude.core.interfaces import Policy
 from etude.core.recipe import to_yaml
 from etude.core.scores import describe, measures, rank
 from etude.run import folder as run_folder
-from etude.run import plots, profile, resume, trackers
+from etude.run import plots, profile, resume, traces, trackers
 from etude.run.fingerprint import arguments_fingerprint
 from etude.run.job import Job
 from etude.run.learner import Trainer
@@ -169,6 +169,8 @@ class Session:
     def _between(self, metrics: Metrics) -> bool:
         """Validate, call back, log and save. Return whether to stop."""
         recipe, finished = self.job.recipe, self.budget.spent(self.position) >= 1
+        if shown := metrics.pop(traces.TRACES, None):
+            traces.keep(self.record, self.position.iteration, shown)
         if recipe.eval.every and (finished or self.position.iteration % recipe.eval.every == 0):
             metrics |= self._validate()
         asked_to_stop = False
@@ -219,6 +221,7 @@ class Session:
         }
         self.metrics.sync()  # so that no checkpoint is ahead of the metrics
         self.trainer.save_checkpoint(self.folder, state)
+        traces.write(self.folder, self.record)
         self._saved_iteration, self._saved_at = self.position.iteration, time.monotonic()
         self.deadline.save_seconds = self._saved_at - started
 
@@ -253,6 +256,7 @@ class Session:
         if scores and scores.completions:
             write_completions(folder / "completions.jsonl", scores.completions)
             written.append(folder / "completions.jsonl")
+        written.append(traces.write(folder, self.record, scores.traces if scores else []))
         if scores:
             before = self.record["before"]
             written.append(

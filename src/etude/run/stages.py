@@ -168,7 +168,7 @@ class Stages:
         if not (model := asked.lookup("policy.model")):
             raise InputError("There is nothing to evaluate. Set policy.model: ${stages.NAME}.")
         del asked.values["policy.model"]
-        parts = {kind: self.given.get(kind) for kind in ("env", "policy", "reward")}
+        parts = {kind: self.given.get(kind) for kind in ("env", "policy", "reward", "agent")}
         (out := self.folder / "stages" / stage.name).mkdir(parents=True, exist_ok=True)
         own = Path(model).is_relative_to(self.folder)  # the recipe named whatever that names
         keys = {key: value for key, value in asked.values.items() if key in asked.origins}

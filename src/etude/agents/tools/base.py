@@ -53,6 +53,10 @@ class SelfTimed(Tool):
     """Keeps its own time limit, as waiting for a turn or for a server is not the model's fault."""
 
 
+class Delegating(SelfTimed):
+    """Waits for sub-agents, which have budgets of their own."""
+
+
 def _compact(schema: Any) -> Any:
     """Drop the titles, but no argument or value that happens to be called so."""
     if isinstance(schema, list):

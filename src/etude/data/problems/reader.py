@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class Problem:
     """Image files, one for each {"type": "image"} part of the prompt's messages."""
     reply: dict[str, Any] | None = None
     """The assistant's message that follows the prompt, to fine-tune on."""
+    turns: Sequence[dict[str, Any]] = ()
+    """The messages between the prompt and an agent's last reply."""
 
 
 class Question(NamedTuple):

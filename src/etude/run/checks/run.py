@@ -31,9 +31,10 @@ def check(
     policy: Any = None,
     algorithm: Any = None,
     reward: Any = None,
+    agent: Any = None,
 ) -> list[Finding]:
     """Find out why a recipe would not learn. The arguments are as in `etude.train`."""
-    given = {"env": env, "policy": policy, "algorithm": algorithm, "reward": reward}
+    given = {"env": env, "policy": policy, "algorithm": algorithm, "reward": reward, "agent": agent}
     return list(findings(recipe, overrides, given))
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from etude.core import interfaces, seeds, timeline
+from etude.core.batch import Batch
 from etude.core.config import Config
 from etude.core.devices import Runtime
 from etude.core.errors import InputError, suggest
@@ -169,6 +170,10 @@ class Task(ABC):
     @abstractmethod
     def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:
         """Write something to look at. `before` holds the samples of the first evaluation."""
+
+    def shown(self, prepared: Batch) -> list[dict[str, Any]]:
+        """Return episodes for the trace viewer, from a batch that is about to be learned from."""
+        return []
 
     @abstractmethod
     def own_code(self) -> list[Any]:

@@ -88,6 +88,10 @@ def task_class(draft: Draft, algorithm: type[Algorithm] | None = None) -> type[T
 
         return ControlTask
     require("transformers", "llm")
+    if any(key.split(".")[0] == "agent" for key in draft.values):
+        from etude.run.tasks.language.agent import AgentTask
+
+        return AgentTask
     from etude.run.tasks.language.task import LanguageTask
 
     return LanguageTask

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from etude.agents.trace import Trace
 from etude.core import timeline
 from etude.data.prompts import Problem
 from etude.engines.interface import Completion, Engine, Request, SamplingConfig
@@ -19,6 +21,16 @@ class Attempt:
     completion: Completion
     text: str
     reward: Reward
+    trace: Trace | None = None
+    """That of an agent, whose `completion` has only the tokens that it sampled in all turns."""
+
+
+def meta_of(attempts: Sequence[Attempt]) -> dict[str, list[Any]]:
+    return {
+        "completion": [attempt.text for attempt in attempts],
+        "extracted": [attempt.reward.extracted for attempt in attempts],
+        "row": [attempt.posed.problem.row for attempt in attempts],
+    }
 
 
 @dataclass(frozen=True)

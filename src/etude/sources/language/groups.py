@@ -30,13 +30,17 @@ class GroupSource(Divisible):
         """Return the keys that every batch has. There are equally many actions for each prompt."""
         size, (tokens, length) = len(actions) // len(prompts), table(actions)
         prompt = torch.arange(len(prompts)).repeat_interleave(size)
-        first = self.clock + self.units.start
         return {
             "obs": {"prompts": shared_prompts(prompts, images), "prompt": prompt, "length": length},
             "action": tokens,
             # From lengths, never from the pad token, which may be the end token.
             "weight": (torch.arange(tokens.shape[1]) < length[:, None]).float(),
-            "episode": first * size + torch.arange(len(actions)),
+        } | self._ids(prompt, version)
+
+    def _ids(self, prompt: torch.Tensor, version: int) -> Batch:
+        first, size = self.clock + self.units.start, len(prompt) // (int(prompt[-1]) + 1)
+        return {
+            "episode": first * size + torch.arange(len(prompt)),
             "group": first + prompt,
             "agent": torch.zeros_like(prompt),
             "version": torch.full_like(prompt, version),

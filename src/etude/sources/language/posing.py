@@ -14,6 +14,7 @@ from etude.core.errors import InputError
 from etude.data.prompts import DataConfig, Problem, Prompt, as_text, for_model, is_templated
 from etude.policies.conversation import earlier_replies, reply_tokens
 from etude.policies.language import LanguagePolicy, Messages
+from etude.policies.tool_calls import spelt_out, written_call
 
 _MEASURED, _MEASURED_WITH_IMAGES = 20_000, 2_000  # more would hold up the start
 _TRIES = 1000
@@ -47,11 +48,28 @@ class Poser:
             )
         return not templated
 
-    def _messages(self, problem: Problem) -> Messages:
-        messages: Any = for_model(problem.prompt, self.data.system_prompt, chat=True)
+    @functools.cached_property
+    def _omits_tools(self) -> bool:
+        return written_call(self.policy.render) == "never"
+
+    def _spells_tools_out(self, problem: Problem) -> bool:
+        """Say whether a row's tools go into its text, as they do for an agent."""
+        return bool(self._tools(problem)) and not problem.images and self._omits_tools
+
+    def _tools(self, problem: Problem) -> Any:
         tools = problem.row.get("tools") if self.data.layouts else None
         offered = isinstance(tools, list) and tools and all(isinstance(t, dict) for t in tools)
-        return [messages[0] | {"tools": tools}, *messages[1:]] if offered else messages
+        return tools if offered else None
+
+    def _messages(self, problem: Problem) -> Messages:
+        messages: Any = for_model(problem.prompt, self.data.system_prompt, chat=True)
+        if tools := self._tools(problem):
+            messages = [messages[0] | {"tools": tools}, *messages[1:]]
+        return spelt_out(messages) if self._spells_tools_out(problem) else messages
+
+    def text(self, problem: Problem) -> str:
+        spoken = self._spoken(problem)
+        return spoken if isinstance(spoken, str) else self.policy.render(spoken)
 
     def _spoken(self, problem: Problem) -> Prompt:
         messages = self._messages(problem)
@@ -80,7 +98,8 @@ class Poser:
         if policy.sight:
             repeats = policy.sight.repeats(tokens, problem.images)
             tokens, taught = (np.repeat(x, repeats).tolist() for x in (tokens, taught))
-        reply = reply_tokens(policy, self._spoken(problem), problem.reply)
+        said = spelt_out([problem.reply])[0] if self._spells_tools_out(problem) else problem.reply
+        reply = reply_tokens(policy, self._spoken(problem), said)
         return Posed(problem, tokens + reply, [False, *taught[1:], *[True] * len(reply)])
 
 

@@ -1,5 +1,7 @@
 """Experience from sampling groups of answers to prompts."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -9,9 +11,9 @@ from etude.core.interfaces import GroupConfig
 from etude.engines.interface import SamplingConfig
 from etude.policies.passage import table
 from etude.rewards.scorer import Failures
-from etude.sources.language.answers import Answerer, Attempt
+from etude.sources.language.answers import Attempt, meta_of
 from etude.sources.language.groups import GroupSource
-from etude.sources.language.posing import Deck
+from etude.sources.language.posing import Deck, Posed
 
 Group = list[Attempt]
 
@@ -25,7 +27,7 @@ class PromptSource(GroupSource):
 
     def __init__(
         self,
-        answerer: Answerer,
+        answerer: Any,
         failures: Failures,
         deck: Deck,
         groups: GroupConfig,
@@ -38,13 +40,17 @@ class PromptSource(GroupSource):
         self.groups, self.sampling = groups, sampling
         self.refills: int = getattr(groups, "refills", 0)
 
+    def _posed(self, clock: int, places: list[int], refill: int) -> tuple[list[Posed], np.ndarray]:
+        """Return the problem and the key of each sample, in the batch that begins at `clock`."""
+        size = self.groups.group_size
+        problems = [self.deck.draw(self.seed, clock + place, refill) for place in places]
+        episodes = (clock + np.array(places))[:, None] * size + np.arange(size)
+        key = seeds.key(self.seed, "sample", *([refill] if refill else []))
+        return [p for p in problems for _ in range(size)], seeds.keys(key, episodes.flatten())
+
     def _sample(self, places: list[int], refill: int) -> list[Group]:
         size = self.groups.group_size
-        problems = [self.deck.draw(self.seed, self.clock + place, refill) for place in places]
-        episodes = (self.clock + np.array(places))[:, None] * size + np.arange(size)
-        key = seeds.key(self.seed, "sample", *([refill] if refill else []))
-        posed = [problem for problem in problems for _ in range(size)]
-        attempts = self.answerer(posed, seeds.keys(key, episodes.flatten()), self.sampling)
+        attempts = self.answerer(*self._posed(self.clock, places, refill), self.sampling)
         return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 
     def collect(self, version: int) -> Batch:
@@ -74,33 +80,33 @@ class PromptSource(GroupSource):
         )
         return batch
 
-    def _batch(self, groups: list[Group], version: int) -> Batch:
-        attempts = [attempt for group in groups for attempt in group]
-        completions = [attempt.completion for attempt in attempts]
+    def _tokens(self, groups: list[Group], version: int) -> Batch:
+        completions = [attempt.completion for group in groups for attempt in group]
         batch = self._rows(
             [group[0].posed.tokens for group in groups],
             [group[0].posed.problem.images for group in groups],
             [completion.tokens for completion in completions],
             version,
         )
-        finished = torch.tensor([completion.finished for completion in completions])
+        return batch | {
+            "logprob": table([completion.logprobs for completion in completions])[0],
+            "limit": torch.full_like(batch["group"], self.sampling.max_new_tokens),
+        }
+
+    def _batch(self, groups: list[Group], version: int) -> Batch:
+        attempts, batch = [a for group in groups for a in group], self._tokens(groups, version)
+        finished = torch.tensor([attempt.completion.finished for attempt in attempts])
         failed = torch.tensor([attempt.reward.failure is not None for attempt in attempts])
         # A failed row weighs nothing. Its group's mean keeps it harmless to any baseline too.
         reward = torch.tensor([attempt.reward.total for attempt in attempts])
         means = reward.view(len(groups), -1).nanmean(1).nan_to_num()[batch["obs"]["prompt"]]
         return batch | {
-            "logprob": table([completion.logprobs for completion in completions])[0],
             "weight": batch["weight"] * ~failed[:, None],
             "reward": means.where(failed, reward),
             "failed": failed,
             "terminated": finished,
             "truncated": ~finished,
-            "limit": torch.full_like(batch["group"], self.sampling.max_new_tokens),
-            "meta": {
-                "completion": [attempt.text for attempt in attempts],
-                "extracted": [attempt.reward.extracted for attempt in attempts],
-                "row": [attempt.posed.problem.row for attempt in attempts],
-            },
+            "meta": meta_of(attempts),
         }
 
     def _note(self, attempt: Attempt) -> None:

@@ -91,6 +91,7 @@ def _answers(task: "LanguageTask", split: Split, episodes: int, key: int) -> Sco
     task.failures.check(rewards)
     scores = Scores([reward.total for reward in rewards], problems=which, completions=records)
     scores.samples = records[:: config.samples][:_SHOWN]
+    scores.traces = task.shown_attempts(attempts, which)
     if any("success" in reward.parts for reward in rewards):
         right = [math.nan if r.failure else float(bool(r.parts.get("success"))) for r in rewards]
         scores.successes = right

@@ -24,7 +24,7 @@ from etude.run.tasks.base import Task, freeze
 from etude.run.tasks.language import evaluation, models
 from etude.run.tasks.language.export import export
 from etude.run.tasks.language.recipe import LanguageRecipe, ModelConfig
-from etude.sources.language.answers import Answerer
+from etude.sources.language.answers import Answerer, Attempt
 from etude.sources.language.examples import ExampleSource
 from etude.sources.language.groups import GroupSource
 from etude.sources.language.posing import Deck, Poser
@@ -234,7 +234,7 @@ class LanguageTask(Task):
         return self._decks[split, whole]
 
     @property
-    def answerer(self) -> Answerer:
+    def answerer(self) -> Any:
         return Answerer(self.policy, self.engine, self.scorer)
 
     def build_source(self, algorithm: Any, units: range | None = None) -> GroupSource:
@@ -248,9 +248,16 @@ class LanguageTask(Task):
                 "learn from. Set it above 0; eval.temperature=0 evaluates greedily."
             )
         units, deck = units or range(algorithm.prompts), self.posed("train")
-        return PromptSource(
+        return self._prompt_source(
             self.answerer, self.failures, deck, algorithm, recipe.rollout, recipe.seed, units
         )
+
+    def _prompt_source(self, *arguments: Any) -> GroupSource:
+        return PromptSource(*arguments)
+
+    def shown_attempts(self, attempts: list[Attempt], problems: list[int]) -> list[dict[str, Any]]:
+        """Return held-out episodes for the trace viewer."""
+        return []
 
     def episodes(self, split: Split) -> int:
         config = self.recipe.eval

@@ -1,0 +1,1 @@
+"""The agents that come with Etude. Each uses only what yours can."""
