@@ -125,3 +125,4 @@ learning-vla: .venv/has-dev
 
 learning-llm: .venv/has-dev
 	$(BIN)/python benchmarks/language.py
+	$(BIN)/python benchmarks/agents.py

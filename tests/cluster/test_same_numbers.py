@@ -72,6 +72,15 @@ def test_grpo(grpo, name):
     assert Path("run/samples.md").is_file()
 
 
+def test_an_agent(grpo):
+    keys = grpo | {"agent.name": "support.agents:twice", "agent.patience": 30}
+    keys |= {"algorithm.average": "agent", "train.iterations": 2, "eval.episodes": 2}
+    etude.train("grpo", keys | {"out": "here"})
+    etude.train("grpo", keys | placed(2, actor="0-1", rollout="0-1", reward=0))
+    assert_agree("run", "here", iterations=2)
+    assert "Iteration 2" in Path("run/traces.html").read_text()
+
+
 @pytest.mark.long
 def test_a_sharded_checkpoint_resumes_on_any_number_of_ranks():
     settings = UNEVEN | {"backend.name": "fsdp", "eval.episodes": 0, "train.iterations": 8}

@@ -237,3 +237,9 @@ def test_an_image_is_sent_as_the_very_pixels_that_the_trainer_sees():
             [Image.open(io.BytesIO(sent))], do_resize=False, return_tensors="pt"
         )
         assert torch.equal(plain["pixel_values"], sight.patches(file.getvalue())[0])
+
+
+def test_an_agent_takes_its_turns_from_a_server(grpo):
+    keys = {"rollout.engine": "sglang", "rollout.server.folder": "server", "train.iterations": 1}
+    etude.train("grpo", grpo | keys | {"agent.name": "support.agents:twice", "eval.episodes": 0})
+    assert (metrics()[0]["turns"], metrics()[0]["completion_length"]) == (3, 3)

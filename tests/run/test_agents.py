@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,17 @@ def test_an_agent_that_keeps_failing_stops_the_run_with_its_traceback(grpo):
 
     with pytest.raises(etude.EtudeError, match=r"(?s)agent raised KeyError.*in broken"):
         etude.train("grpo", grpo, agent=broken)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("recipe", ["calc-x-small", "search-r1-small"])
+def test_a_small_recipe_runs_on_the_examples_data(recipe, monkeypatch):
+    chat_policy().save(Path("model"))
+    monkeypatch.setattr("sys.argv", ["", "model"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/agent_data.py"))
+    keys = {"stages.warm-up.policy.model": "model", "train.iterations": 1, "out": "run"}
+    etude.train(recipe, keys | {"stages.rl.eval.episodes": 2, "stages.rl.algorithm.prompts": 1})
+    assert metrics("run/stages/rl")[0]["turns"] == 1
 
 
 def test_fine_tuning_on_rows_with_tools_teaches_what_an_agent_is_asked_for():

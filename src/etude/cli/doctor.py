@@ -20,6 +20,7 @@ _EXTRAS = {
     "sim": ("mujoco", "envpool"),
     "render": ("pygame-ce",),
     "llm": ("transformers", "pyarrow"),
+    "agents": ("mcp", "bm25s", "openai", "fastapi", "uvicorn"),
     "robot": ("av", "pillow", "pyarrow"),
     "metaworld": ("metaworld",),
     "vla": ("transformers", "peft"),

@@ -117,13 +117,7 @@ class Job:
         """Put what was left to be decided into the recipe."""
         self.settled |= choices
         for key, value in choices.items():
-            section, _, name = key.rpartition(".")
-            if section:
-                value, name = (
-                    getattr(self.recipe, section).model_copy(update={name: value}),
-                    section,
-                )
-            self.recipe = self.task.recipe = self.recipe.model_copy(update={name: value})
+            self.recipe = self.task.recipe = _with_key(self.recipe, key, value)
 
     def settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = self.recipe.model_dump(mode="json")
@@ -237,6 +231,12 @@ class Job:
             raise explained from error
         finally:
             torch.set_num_threads(threads)
+
+
+def _with_key(config: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    value = _with_key(getattr(config, name), rest, value) if rest else value
+    return config.model_copy(update={name: value})
 
 
 def _algorithm_asked_for(draft: Draft, given: dict[str, Any]) -> type[Algorithm] | None:

@@ -18,6 +18,7 @@ State = dict[str, Any]
 _BY_CONTENT = {
     "policy.model": "the starting model",
     "reward.model": "the classifier",
+    "agent.search.path": "the documents",
     "algorithm.teacher": "the teacher model",
 }
 

@@ -39,7 +39,8 @@ class AgentAnswerer:
                 raise InputError(f"{problem.where} has an image, and agents take only text.")
             messages: Any = for_model(problem.prompt, self.poser.data.system_prompt, chat=True)
             cue = Cue(messages, self.poser.text(problem), problem.row)
-            plays[key] = self._ahead.pop(key, None) or Play(self.runner, cue, key, config)
+            begun = self._ahead.pop(key, None)
+            plays[key] = begun or Play(self.runner, cue, key, config)
         return plays
 
     def foresee(self, problems: Sequence[Posed], keys: np.ndarray, config: SamplingConfig) -> None:
