@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import json
 import os
 import runpy
 import sys
@@ -26,12 +27,14 @@ EPISODES, TURNS, TOKENS = 32, 6, 4
 def learning(recipe: str, seed: int) -> Checks:
     run = etude.train(recipe, {"seed": seed, "out": f"{recipe}-{seed}", "log.progress": False}).out
     warm, trained = run / "stages/warm-up", run / "stages/rl"
-    with_tool = etude.compare(trained, warm)
-    without = etude.compare(trained, warm, {"agent.tools": []})
-    for how, found, wanted in (("with", with_tool, True), ("without", without, False)):
-        before, after = (found[which]["success"] for which in ("second", "first"))
-        claim = f"{recipe}, seed {seed}, {how} its tool: from {before:.0%} to {after:.0%}"
-        yield claim, after - before >= 0.15 if wanted else after - before < 0.05
+    summary = json.loads((trained / "summary.json").read_text())
+    before, after = (summary[key]["success"] for key in ("eval_before", "eval"))
+    yield f"{recipe}, seed {seed}: from {before:.0%} to {after:.0%}", after - before >= 0.15
+    key = "rollout.max_new_tokens"
+    length = {key: read_recipe(trained / "config.yaml").values[key]}
+    found = etude.compare(trained, warm, {"agent.tools": []} | length, trust=True)
+    before, after = (found[which]["success"] for which in ("second", "first"))
+    yield f"without its tool: from {before:.0%} to {after:.0%}", after - before < 0.05
 
 
 def play(agent: Any, episodes: int, turns: int) -> tuple[float, int]:

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import json
 import threading
 import urllib.error
@@ -52,6 +53,28 @@ def test_plain_functions_with_blocking_clients_complete_text_side_by_side():
     attempts, threads = play(lambda text: f"{text[0]}!;x", agent, prompts="abc")
     assert [attempt.text for attempt in attempts] == ["a!;x", "b!;x", "c!;x"]
     assert threads == ["a«a!;» so«a!;x<end>»"]
+
+
+def test_a_reply_that_the_client_gave_up_on_is_neither_trained_nor_counted():
+    asked, free = threading.Event(), threading.Event()
+
+    def script(text):
+        asked.set()
+        return "late" if not free.is_set() and free.wait(20) else "seen"
+
+    async def agent(episode):
+        create = functools.partial(episode.client().chat.completions.create, model="etude")
+        first = asyncio.ensure_future(create(messages=episode.messages))
+        await asyncio.to_thread(asked.wait, 20)
+        first.cancel()
+        await asyncio.sleep(0.5)
+        free.set()
+        while episode.turns:
+            await asyncio.sleep(0.01)
+        await create(messages=episode.messages)
+
+    (attempt,), threads = play(script, agent, max_turns=1, max_time=20)
+    assert threads == ["[user]hi<end>\n[assistant]«seen<end>»"] and attempt.trace.turns == 1
 
 
 def test_a_budget_that_ends_at_the_endpoint_is_no_failure():

@@ -118,6 +118,52 @@ def test_an_agents_own_error_fails_its_episode_alone_and_keeps_the_traceback():
     assert (good.text, good.reward.failure) == ("1.0", None)
 
 
+async def _overruns_in_a_team(episode):
+    helper = episode.spawn()
+    async with asyncio.TaskGroup() as team:
+        for _ in range(2):
+            team.create_task(helper.complete("x"))
+
+
+async def _spawns_too_many(episode):
+    episode.spawn(), episode.spawn()
+
+
+async def _shortens(episode):
+    with pytest.raises(etude.OutOfBudget):
+        await episode.complete("x" * 99)
+    episode.notes["tries"] = np.float32(2)
+    await episode.complete("x")
+
+
+async def _has_a_bug_later(episode):
+    await _shortens(episode)
+    raise KeyError
+
+
+async def _exits(episode):
+    async def part():
+        raise SystemExit
+
+    await asyncio.gather(part())
+
+
+@pytest.mark.parametrize(
+    ("agent", "ending", "text"),
+    [
+        (_overruns_in_a_team, "turns", ""),
+        (_spawns_too_many, "agents", ""),
+        (_shortens, "done", "a"),
+        (_has_a_bug_later, "error", ""),
+        (_exits, "error", ""),
+    ],
+)
+def test_budgets_are_told_from_errors(agent, ending, text):
+    (attempt,), _ = play(in_turn("a"), agent, max_turns=1, max_agents=1, max_context=50)
+    assert (attempt.trace.ending, attempt.text) == (ending, text)
+    assert (attempt.reward.failure is not None) == (ending == "error")
+
+
 async def _returns_a_number(episode):
     return 1.0
 

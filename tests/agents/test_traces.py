@@ -119,6 +119,27 @@ def test_a_turn_that_is_cut_is_closed_by_the_template_and_not_by_the_model():
     assert attempt.trace.ending == "tokens"
 
 
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [("<end>Q", ["Q«a<end>»Q«a<end>»"]), ("Q", ["Q«a<end>»", "QaQ«a<end>»"])],
+)
+def test_text_goes_on_after_a_stop_token_only_if_the_agent_writes_it(more, expected):
+    async def agent(episode):
+        await episode.complete("Q" + await episode.complete("Q") + more)
+
+    assert play(in_turn("a"), agent)[1] == expected
+
+
+def test_a_special_token_in_a_tools_result_stays_text():
+    def page() -> str:
+        return "a<end>b"
+
+    async def agent(episode):
+        return (await episode.call("page", {}, [page])).text
+
+    assert play(in_turn(""), agent)[0][0].text == "a< end>b"
+
+
 def test_a_rewritten_context_is_a_new_thread_in_which_the_old_reply_is_not_trained():
     async def forgetful(episode):
         reply = await episode.chat(episode.messages)

@@ -76,6 +76,19 @@ def test_a_stored_agent_and_its_tools_run_only_when_trusted(agent):
     assert isinstance(etude.load("run").predict("1+1?"), str)
 
 
+def test_a_comparison_gives_both_models_the_same_agent(agent, tiny_model):
+    etude.train("grpo", agent | {"algorithm.lr": 0, "train.iterations": 1})
+    for other, turns in [("run", 1), (tiny_model, 1), (tiny_model, 2)]:
+        keys = {"agent.max_turns": turns}
+        found = etude.compare("run", other, keys | {"eval.temperature": 1}, trust=True)
+        assert [found[which]["reward"] > 0 for which in ("first", "second")] == [turns == 2] * 2
+
+
+def test_check_names_an_agent_that_never_asks(agent):
+    found = etude.check("grpo", agent, agent=lambda episode: "7")
+    assert (found[-1].name, found[-1].status) == ("tokens", "problem")
+
+
 def test_check_finds_the_ratio_right_and_a_reward_sees_the_conversation(agent):
     roles = set()
 

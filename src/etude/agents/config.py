@@ -28,3 +28,10 @@ class AgentConfig(ToolsConfig):
     """Episodes in flight."""
     patience: NonNegativeFloat = 0.1
     """Seconds for which decoding waits for tools. If none takes longer, a run repeats exactly."""
+
+    def turns(self, *, sub: bool = False) -> int:
+        return (self.sub_turns if sub else None) or self.max_turns
+
+    def most_tokens(self, in_a_turn: int, *, sub: bool = False) -> int:
+        most = self.turns(sub=sub) * in_a_turn
+        return min(self.max_tokens or most, most)

@@ -44,6 +44,17 @@ class Wording:
         except InputError as error:  # it is about this one conversation
             raise BadMessages(str(error)) from None
 
+    @functools.cached_property
+    def _special(self) -> list[str]:
+        added = self.policy.tokenizer.added_tokens_decoder.values()
+        return [token.content for token in added if token.special and len(token.content) > 1]
+
+    def defused(self, text: str) -> str:
+        """Break up special tokens, so that a tool's result can't end its turn or open another."""
+        for token in self._special:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
+
     def tokens(self, text: str) -> list[int]:
         valid = text.encode(errors="replace").decode()
         return list(self.policy.tokenizer(valid, add_special_tokens=False, verbose=False).input_ids)
@@ -111,6 +122,7 @@ class Context:
     def __init__(self, wording: Wording) -> None:
         self._wording = wording
         self._said: list[_Said] = []
+        self._remembered: tuple[Sequence[_Said], Sequence[_Said]] = (), ()
 
     def _continued(self, whole: Any) -> tuple[_Said, int] | None:
         """Find the longest history that `whole` goes on from, and one that none has extended."""
@@ -137,12 +149,26 @@ class Context:
         said, count = found
         return said.turn, said.turn.tokens + self._wording.tokens(text[count:])
 
+    def _is_closed(self, turn: Turn) -> bool:
+        return turn.thread.tokens[turn.end - 1] in self._wording.policy.stop_tokens
+
+    def _add(self, *said: _Said) -> None:
+        """Only the last two turns keep the engine's memory, which would otherwise pile up."""
+        for earlier in self._remembered[0]:
+            earlier.turn.memory = None
+        self._remembered = self._remembered[1], said
+        self._said += said
+
     def add_chat(self, turn: Turn, messages: Messages) -> None:
-        closed = turn.thread.tokens[turn.end - 1] in self._wording.policy.stop_tokens
-        self._said.append(_Said(turn, [_identity(messages)], closed))
+        self._add(_Said(turn, [_identity(messages)], self._is_closed(turn)))
 
     def add_text(self, turn: Turn, *texts: str) -> None:
-        self._said.append(_Said(turn, list(texts), closed=False))
+        """The agent never sees a stop token, so text goes on after one only if it writes it."""
+        if not self._is_closed(turn):
+            return self._add(_Said(turn, list(texts), closed=False))
+        stop = self._wording.policy.tokenizer.decode(turn.thread.tokens[turn.end - 1])
+        before = Turn(turn.thread, turn.end - 1, turn.memory)
+        return self._add(_Said(turn, [texts[-1] + stop], True), _Said(before, list(texts), False))
 
     def release(self) -> None:
-        self._said.clear()
+        self._said, self._remembered = [], ((), ())

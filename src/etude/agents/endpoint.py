@@ -89,6 +89,16 @@ async def _models(episode: Episode, sent: bytes) -> Response:
     return _json({"object": "list", "data": [model]})
 
 
+async def _while_wanted(request: Request, answering: Awaitable[Response]) -> Response:
+    """A reply that the client has stopped waiting for must not be trained."""
+    answer, gone = asyncio.ensure_future(answering), asyncio.ensure_future(request.receive())
+    gone.add_done_callback(lambda _: answer.cancel())
+    try:
+        return await answer
+    finally:
+        gone.cancel()
+
+
 class Endpoint:
     def __init__(self) -> None:
         self._episodes: dict[str, Episode] = {}
@@ -113,7 +123,7 @@ class Endpoint:
             if (episode := self._episodes.get(bearer(request.scope))) is None:
                 return _json(error_body("Use the api_key of an episode that is running."), 401)
             try:
-                return await answer(episode, await request.body())
+                return await _while_wanted(request, answer(episode, await request.body()))
             except ValidationError as error:
                 first = error.errors()[0]
                 where = ".".join(map(str, first["loc"])) or "The body"

@@ -26,8 +26,10 @@ _SHAPE = {"name": "NAME", "arguments": {}}
 class OutOfBudget(Exception):
     """The agent has used up its turns, tokens, context or time, or may start no more agents."""
 
+    WORDS = "The agent is out of"
+
     def __init__(self, budget: str) -> None:
-        super().__init__(f"The agent is out of {budget}.")
+        super().__init__(f"{self.WORDS} {budget}.")
         self.budget = budget
 
 
@@ -54,12 +56,12 @@ class Episode:
         self._play, self._agent, self._stage = play, agent, play.stage
         self._context, self._config = Context(play.wording), play.stage.config
         self.row, self.notes, self.bonus = play.row, play.notes, play.bonus
-        self.turns = self.tokens = self.longest_turn = 0
+        self.turns = self.tokens = self.longest_turn = self._asked = 0
         self.threads: list[trace.Thread] = []
         self.conversation: list[Message] = []
         self.last: Sampled | None = None
         self.spent: str | None = None
-        """The budget that it has run out of."""
+        """The budget for which its latest turn was refused."""
 
     @property
     def messages(self) -> list[Message]:
@@ -143,9 +145,8 @@ class Episode:
         await asyncio.sleep(0)  # an agent that ignores OutOfBudget must not block the others
         with play.lock:
             budget, room = self._room(len(prompt), most)
-            self.turns += 1
-            self.tokens += room  # held until it is known, for calls that overlap
-            order = self._agent, self.turns
+            self.turns, self._asked, self.spent = self.turns + 1, self._asked + 1, None
+            order = self._agent, self._asked
         tail = 2 + max((len(text.encode()) for text in stops), default=0)
 
         def ends(tokens: list[int]) -> bool:
@@ -154,7 +155,12 @@ class Episode:
 
         key, memory = seeds.key(play.key, *order), after and after.memory
         request = Request(prompt, key, (), ends if stops else None, True, memory)
-        reply = await asyncio.wrap_future(play.ask(order, request, room))
+        try:
+            reply = await asyncio.wrap_future(play.ask(order, request, room))
+        except asyncio.CancelledError:
+            with play.lock:
+                self.turns -= 1
+            raise
         text = whole = policy.decode(reply.tokens)
         found = [(whole.find(each) + len(each), each) for each in stops if each in whole]
         end, met = min(found, default=(len(text), ""))
@@ -164,14 +170,15 @@ class Episode:
         with play.lock:
             if play.ending:
                 raise OutOfBudget("time")
-            self.tokens += len(reply.tokens) - room
+            self.tokens += len(reply.tokens)
             self.last, self.longest_turn = sampled, max(self.longest_turn, len(reply.tokens))
+            play.turns += 1
             return trace.record(self.threads, self._agent, after, prompt, reply), sampled, whole
 
     def _room(self, prompt: int, asked: int | None) -> tuple[str, int]:
         """Return how many tokens the next turn may have, after the budget that says so."""
         config, play = self._config, self._play
-        turns = (config.sub_turns if self._agent else None) or config.max_turns
+        turns = config.turns(sub=self._agent > 0)
         longest = min(config.max_context or _ENDLESS, play.wording.policy.max_length or _ENDLESS)
         unspent = (config.max_tokens or _ENDLESS) - self.tokens
         left = {
@@ -198,7 +205,7 @@ class Episode:
         with self._play.working(name in offered and not isinstance(offered[name], Delegating)):
             observation = await self._stage.toolbox.call(name, arguments, offered)
         self._play.calls.append(observation.failed)
-        return observation
+        return Observation(self._play.wording.defused(observation.text), observation.failed)
 
     async def run_tools(self, reply: Any, tools: Tools | None = None) -> list[Message]:
         """Make the calls in a reply, all at once, and return a message with each one's result."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.agents.context import Wording
-from etude.agents.episode import Episode
+from etude.agents.episode import Episode, OutOfBudget
 from etude.agents.stage import Stage
 from etude.agents.trace import Trace
 from etude.core import timeline
@@ -45,9 +45,9 @@ class Play:
         self.calls: list[bool] = []
         self.agents = [Episode(self, 0)]
         self.asked: list[tuple[Any, Request, int, Future[Completion]]] = []
-        self.pending: set[Pending] = set()
+        self.pending: dict[Pending, Future[Completion]] = {}
         self.task: Future[None] | None = None
-        self.began, self.version, self._working = 0.0, 0, 0
+        self.began, self.version, self.turns, self._working = 0.0, 0, 0, 0
         self.ending: str | None = None
         self.result: Any = None
         self.error: BaseException | None = None
@@ -83,10 +83,19 @@ class Play:
         try:
             result = await self.stage.act(lead)
         except BaseException as raised:
-            # Through the endpoint, a budget's end arrives as some client's own exception.
-            error = raised if isinstance(raised, EtudeError) or not lead.spent else None
+            lead.spent = self._budget_behind(raised)
+            error = None if lead.spent else raised
         cut = (lead.last and lead.last.cut) or "done"
         self.end("error" if error else lead.spent or cut, result, error)
+
+    def _budget_behind(self, error: BaseException) -> str | None:
+        if isinstance(error, BaseExceptionGroup):
+            return self._budget_behind(error.exceptions[0])
+        if isinstance(error, OutOfBudget):
+            return error.budget
+        # Through the endpoint, it arrives as a client's or a framework's own exception.
+        spent = (agent.spent for agent in self.agents if OutOfBudget.WORDS in str(error))
+        return next(filter(None, spent), None)
 
     def end(self, ending: str, result: Any = None, error: BaseException | None = None) -> None:
         with self.lock:
@@ -97,8 +106,8 @@ class Play:
     def trace(self) -> Trace:
         assert self.ending is not None
         threads = [thread for agent in self.agents for thread in agent.threads]
-        turns = sum(agent.turns for agent in self.agents)
-        return Trace(threads, self.ending, turns, self.version, list(self.calls), dict(self.notes))
+        notes = dict(self.notes)
+        return Trace(threads, self.ending, self.turns, self.version, list(self.calls), notes)
 
 
 class Runner:
@@ -147,7 +156,7 @@ class Runner:
             play.task = self.stage.start(play.run())
         self._settle()
         limit = self.stage.config.max_time
-        for play in self._running if limit else ():
+        for play in self._running:
             if limit and self._clock - play.began > limit:
                 play.end("time")
         if ended := [play for play in self._running if play.ending]:
@@ -190,12 +199,14 @@ class Runner:
             for _, request, most, answer in asked:
                 config = play.sampling.model_copy(update={"max_new_tokens": most})
                 (pending,) = self.engine.submit([request], config)
-                play.pending.add(pending)
+                play.pending[pending] = answer
                 pending.add_done_callback(functools.partial(self._answered, play, answer))
+            unwanted = [pending for pending, answer in play.pending.items() if answer.cancelled()]
+        self.engine.abort(unwanted)
 
     def _answered(self, play: Play, answer: Future[Completion], pending: Pending) -> None:
         with self.changed:
-            play.pending.discard(pending)
+            del play.pending[pending]
             self._stirred = True
             if error := pending.exception():  # the engine's failure is not the agent's to catch
                 play.end("error", error=error if isinstance(error, EtudeError) else _lost(error))

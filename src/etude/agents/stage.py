@@ -38,13 +38,18 @@ class Stage:
         self._client: Any = None
         self._starting = threading.Lock()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="agents", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="agents", daemon=True)
         self._thread.start()
         try:
             self.start(self.toolbox.open()).result()
         except BaseException:
             self.close()
             raise
+
+    def _run(self) -> None:
+        while True:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # its task has it too
+                return self._loop.run_forever()
 
     def start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -66,15 +71,20 @@ class Stage:
             return self._endpoint
 
     def client(self) -> Any:
-        if self._client is None:
-            openai = require("openai", "agents")
-            self._client = openai.AsyncOpenAI(
-                base_url=self.endpoint().url,
-                api_key="of no episode",
-                timeout=None,
-                http_client=openai.DefaultAsyncHttpxClient(trust_env=False),  # past any proxy
-            )
+        """Return the one that the loop's agents share, or a new one on any other thread."""
+        if threading.current_thread() is not self._thread:
+            return self._new_client()
+        self._client = self._client or self._new_client()
         return self._client
+
+    def _new_client(self) -> Any:
+        openai = require("openai", "agents")
+        return openai.AsyncOpenAI(
+            base_url=self.endpoint().url,
+            api_key="of no episode",
+            timeout=None,
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=False),  # past any proxy
+        )
 
     def forget(self, episode: "Episode") -> None:
         if self._endpoint is not None:

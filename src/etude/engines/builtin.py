@@ -125,7 +125,8 @@ class BuiltinEngine(Engine):
         if draft.longest > self.policy.shared_up_to:
             return len(draft.request.prompt)
         memory = draft.request.memory
-        return -1 if memory and self._in_turn and memory.weights is self._weights else 0
+        holds = memory and self._in_turn and memory.weights is self._weights
+        return -1 if holds and memory.length < len(draft.request.prompt) else 0
 
     def _returns(self, draft: Draft) -> bool:
         return self._kind(draft) < 0

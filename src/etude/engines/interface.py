@@ -106,7 +106,7 @@ class Request:
     remember: bool = False
     """Asks for the completion's `memory`, as another request may continue it."""
     memory: Any = None
-    """That of a completion which this prompt continues, with its prompt and all of its tokens."""
+    """That of a completion which this prompt continues, with or without its last token."""
 
 
 @dataclass

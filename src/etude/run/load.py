@@ -197,14 +197,21 @@ def compare(
     Return their scores as `first` and `second`, and as `difference` what the second gains.
     """
     given = {"env": env, "policy": policy, "reward": reward, "agent": agent}
-    kinds, trained = set(), set[str]()
+    tasks, trained = [], set[str]()
     for model in (first, second):
         job, stored = _reopen(model, overrides or {}, given, trust)
-        kinds.add(type(job.task))
+        tasks.append(job.task)
         trained |= lineage.trained_episodes(stored or lineage.exported(model))
+        has_agent = stored is not None and "agent" in stored.card["recipe"]
         del stored  # a checkpoint comes with its weights
-    if len(kinds) > 1:
-        raise InputError(f"{first} and {second} are different kinds of model. Evaluate them apart.")
+    lends_agent = hasattr(tasks[0].recipe, "agent") and not has_agent
+    if not (
+        isinstance(tasks[0], type(tasks[1])) if lends_agent else type(tasks[0]) is type(tasks[1])
+    ):
+        raise InputError(
+            f"{first} and {second} are different kinds of model. Evaluate them apart, or name "
+            "the one with an agent first."
+        )
     job, one = _scored(first, overrides or {}, given, trust, off_limits=trained)
     posed = {key: value for key, value in job.settings().items() if key in _POSING}
     for key in _PROMPTING:  # how a model is spoken to is its own
@@ -215,7 +222,10 @@ def compare(
         posed.get(section, {}).pop(name, None)
     if "env" in posed:  # or else arguments that only the second has would stay
         posed = {"env.kwargs": {}} | posed
-    other = _scored(second, escape(posed), given, trust, off_limits=trained)[1]
+    if lends_agent:  # such as the model that the first started from
+        posed["agent"] = job.settings()["agent"]
+    about_agent = {key: value for key, value in asked.items() if key.startswith("agent.")}
+    other = _scored(second, escape(posed) | about_agent, given, trust, off_limits=trained)[1]
     return {"first": one.summary(), "second": other.summary(), "difference": difference(one, other)}
 
 

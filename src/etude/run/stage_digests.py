@@ -16,6 +16,8 @@ _INPUTS = (
     "data.test_path",
     "algorithm.teacher",
     "data.labels",
+    "agent.search.path",
+    "agent.search.model",
 )
 _OLDER_THAN_STAGES = (
     "train.max_staleness",
@@ -60,8 +62,10 @@ def inputs(stage: Stage, settings: dict[str, Any]) -> str:
     """Stamp the files that a stage reads and no stage writes. The stage itself judges a change."""
     stamp = hashlib.sha256()
     for key in (key for key in _INPUTS if key not in stage.references()):
-        section, _, name = key.partition(".")
-        if value := settings.get(section, {}).get(name):
+        value: Any = settings
+        for name in key.split("."):
+            value = (value or {}).get(name)
+        if value:
             root = Path(value).expanduser()
             for file in filter(Path.is_file, sorted([root, *root.rglob("*")])):
                 stat = file.stat()

@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,6 +38,9 @@ def check_completions(task: Any, batch: Batch) -> Iterator[Finding]:
 
     if task.rewarded:
         yield from _check_rewards(batch, size)
+    if "ending" in meta:
+        yield _check_endings(batch)
+        return
     limit = f"rollout.max_new_tokens={task.recipe.rollout.max_new_tokens}"
     yield verdict(
         "length",
@@ -45,6 +49,16 @@ def check_completions(task: Any, batch: Batch) -> Iterator[Finding]:
         else None,
         f"{batch['truncated'].float().mean():.0%} of the completions reach {limit}.",
     )
+
+
+def _check_endings(batch: Batch) -> Finding:
+    counts = Counter(batch["meta"]["ending"]).most_common()
+    endings = ", ".join(f"{count} {ending}" for ending, count in counts)
+    problem = (
+        f"No episode ended by itself ({endings}). Raise that budget: agent.max_turns, max_tokens, "
+        "max_context or max_time, or rollout.max_new_tokens."
+    )
+    return verdict("length", problem if batch["truncated"].all() else None, f"Endings: {endings}.")
 
 
 def _check_rewards(batch: Batch, size: int) -> Iterator[Finding]:
@@ -96,7 +110,7 @@ def growth_at_worst(task: Any, micro_batch: Batch, rows: int) -> float:
         tokens[: n - 1] for tokens, n in zip(micro_batch["action"].tolist(), lengths, strict=True)
     ]
     longest = task.posed("train").longest
-    new_tokens = task.recipe.rollout.max_new_tokens
+    new_tokens = task.most_after_a_prompt()
     if longest + new_tokens > task.policy.shared_up_to:
         padded = len(prompts) * max(len(p) + len(c) for p, c in zip(prompts, read, strict=True))
         return float(rows * (longest + new_tokens) / padded)
@@ -106,7 +120,7 @@ def growth_at_worst(task: Any, micro_batch: Batch, rows: int) -> float:
 
 def generation_bytes(task: Any) -> int:
     """Return the size of a full cache of keys and values, and of the weights' packed copy."""
-    config, rollout = task.policy.model.config.get_text_config(), task.recipe.rollout
+    config = task.policy.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     per_token = (
@@ -115,6 +129,6 @@ def generation_bytes(task: Any) -> int:
         * (getattr(config, "num_key_value_heads", None) or heads)
         * width
     )
-    tokens = task.posed("train").longest + rollout.max_new_tokens
+    tokens = task.posed("train").longest + task.most_after_a_prompt()
     packed = task.policy.model.num_parameters() if task.runtime.device.type == "cpu" else 0
-    return int(4 * (rollout.batch_size * tokens * per_token + packed))
+    return int(4 * (task.sequences_held() * tokens * per_token + packed))

@@ -92,6 +92,9 @@ def _examine(job: Job) -> Iterator[Finding]:
         batch = source.collect(0)
     if is_language:
         yield from language.check_completions(task, batch)
+        if not batch["weight"].any():
+            yield Finding("tokens", "problem", "No token would be trained. Have the agent ask.")
+            return
     yield learning.check_ratio(backend, batch, is_language and recipe.rollout.engine != "builtin")
 
     # Rewards that differ, so that a dull batch does not pass for a broken network.

@@ -12,6 +12,7 @@ import torch
 from etude.agents.runner import Cue, Play, Runner
 from etude.agents.trace import Trace
 from etude.core.batch import Batch
+from etude.core.console import warn
 from etude.core.errors import EtudeError, InputError, NonFiniteError, first_line
 from etude.data.prompts import Problem, for_model
 from etude.engines.interface import Completion, SamplingConfig
@@ -101,9 +102,13 @@ def _attempt(play: Play, posed: Posed, text: str, reward: Reward | None) -> Atte
         assert play.error is not None
         why = f"The agent raised {type(play.error).__name__} for {where}: {first_line(play.error)}."
         reward = Reward.failed(why, None, "".join(traceback.format_exception(play.error)))
-    for name, value in (play.bonus | play.notes).items():
-        if not isinstance(value, int | float) or not math.isfinite(value):
-            raise NonFiniteError(f"The agent set '{name}' to {value!r} for {where}. Give a number.")
+    for numbers in (play.bonus, trace.notes):
+        for name, value in numbers.items():
+            if not hasattr(value, "__float__") or not math.isfinite(value):
+                raise NonFiniteError(
+                    f"The agent set '{name}' to {value!r} for {where}. Give a finite number."
+                )
+            numbers[name] = float(value)
     if play.bonus and reward.failure is None:
         total = reward.total + sum(play.bonus.values())
         reward = replace(reward, total=total, parts=reward.parts | play.bonus)
@@ -174,6 +179,7 @@ class AgentSource(PromptSource):
     """
 
     answerer: AgentAnswerer
+    _warned = False
 
     def __init__(self, *arguments: Any, staleness: int) -> None:
         super().__init__(*arguments)
@@ -190,12 +196,17 @@ class AgentSource(PromptSource):
 
     def _tokens(self, groups: list[Group], version: int) -> Batch:
         batch, config = rows_of(list(map(traces_of, groups))), self.answerer.runner.stage.config
-        most = config.max_turns * self.sampling.max_new_tokens
-        batch["limit"] = torch.full_like(batch["turns"], min(config.max_tokens or most, most))
+        most = self.sampling.max_new_tokens
+        teams = (traces_of([attempt])[0].threads for group in groups for attempt in group)
+        helpers = torch.tensor([len({thread.agent for thread in team} - {0}) for team in teams])
+        batch["limit"] = config.most_tokens(most) + helpers * config.most_tokens(most, sub=True)
         return self._ids(batch["obs"]["prompt"], version) | batch
 
     def _batch(self, groups: list[Group], version: int) -> Batch:
         batch = super()._batch(groups, version)
+        if not (batch["turns"].any() or self._warned):
+            self._warned = True
+            warn("In no episode did the agent get a reply from the model, so nothing is learned.")
         batch["meta"] |= agent_meta_of([attempt for group in groups for attempt in group])
         return batch
 

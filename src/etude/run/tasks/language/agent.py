@@ -50,6 +50,18 @@ class AgentTask(LanguageTask):
             )
         return min(room, most - 1) if most else room
 
+    def most_after_a_prompt(self) -> int:
+        """Estimate it for one agent whose tools give their longest, at four characters a token."""
+        agent = self.recipe.agent
+        told = (agent.max_turns - 1) * agent.max_observation // 4
+        most = agent.most_tokens(super().most_after_a_prompt()) + told
+        return int(min(filter(None, (most, agent.max_context, self.policy.max_length))))
+
+    def sequences_held(self) -> int:
+        algorithm = self.recipe.algorithm
+        episodes = min(self.recipe.agent.concurrency, algorithm.prompts * algorithm.group_size)
+        return min(super().sequences_held(), episodes) + int(episodes)
+
     def shown(self, prepared: Batch) -> list[dict[str, Any]]:
         is_agents = "turns" in prepared  # fine-tuning may have an agent for evaluation alone
         return episodes.of_batch(prepared, self.policy.tokenizer) if is_agents else []

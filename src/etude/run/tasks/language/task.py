@@ -209,6 +209,13 @@ class LanguageTask(Task):
             )
         return int(limit - new_tokens)
 
+    def most_after_a_prompt(self) -> int:
+        return int(self.recipe.rollout.max_new_tokens)
+
+    def sequences_held(self) -> int:
+        """Return of how many sequences the built-in engine keeps keys and values at once."""
+        return int(self.recipe.rollout.batch_size)
+
     def posed(self, split: Split) -> Deck:
         return self._deck(split, whole=False)
 
