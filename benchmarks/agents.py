@@ -21,6 +21,7 @@ from etude.core.recipe import read_recipe
 from etude.run.job import Job
 
 Checks = Iterator[tuple[str, bool]]
+RECIPES = ("calc-x-small", "search-r1-small", "rstar2-small")
 EPISODES, TURNS, TOKENS = 32, 6, 4
 
 
@@ -80,7 +81,7 @@ def speed() -> Checks:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["speed", "calc-x-small", "search-r1-small"])
+    parser.add_argument("parts", nargs="*", default=["speed", *RECIPES])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--out", type=Path, help="Keep the runs here, and resume them.")
     arguments, missed = parser.parse_args(), 0

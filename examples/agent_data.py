@@ -15,6 +15,8 @@ from transformers import AutoTokenizer
 from etude.agents.shipped.search_r1 import information
 from etude.agents.tools.base import tool_of
 from etude.agents.tools.calculator import calculator
+from etude.agents.tools.config import PythonConfig
+from etude.agents.tools.execution import open_python
 
 FOLDER, DEMONSTRATIONS, PROBLEMS = Path("agent-data"), 16, 1200
 STORIES = [
@@ -24,6 +26,14 @@ STORIES = [
     ("Tickets cost {b} coins each. What do {a} of them cost?", "{b} * {a}"),
     ("{b} of the {a} seats are taken. How many are free?", "{a} - {b}"),
     ("A team ran {a} metres, then another {b}. How far did it run?", "{a} + {b}"),
+]
+PUZZLES = [
+    ("What is the sum of all whole numbers below {a}?", "sum(range({a}))"),
+    ("What is the remainder of {a} divided by {b}?", "{a} % {b}"),
+    ("How many digits has {a} to the power of {b}?", "len(str({a} ** {b}))"),
+    ("What is the sum of the whole numbers from {b} that are below {a}?", "sum(range({b}, {a}))"),
+    ("{a} sweets go into bags of {b}. How many are left over?", "{a} % {b}"),
+    ("What is the square of {a}?", "{a} ** 2"),
 ]
 FACTS = [
     ("{} lives in {}.", "Where does {} live?"),
@@ -37,26 +47,27 @@ def write(name, rows):
     (FOLDER / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def story(kinds):
-    numbers = {"a": rng.randrange(1000, 10000), "b": rng.randrange(100, 1000)}
-    question, expression = (text.format(**numbers) for text in rng.choice(kinds))
-    return question, expression, asyncio.run(calculator(expression))
+def with_tool(name, tool, argument, kinds, form):
+    """Write problems of every kind, and demonstrations of the first three."""
 
+    def problem(kinds):
+        numbers = {"a": rng.randrange(1000, 10000), "b": rng.randrange(100, 1000)}
+        question, given = (text.format(**numbers) for text in rng.choice(kinds))
+        return question, given, str(eval(given))  # one of the expressions above
 
-def calculations():
-    def shown(question, expression, result):
-        call = {"function": {"name": "calculator", "arguments": {"expression": expression}}}
+    def shown(question, given, result):
+        call = {"function": {"name": tool.name, "arguments": {argument: given}}}
         messages = [
             {"role": "user", "content": question},
             {"role": "assistant", "tool_calls": [call]},
             {"role": "tool", "content": result},
-            {"role": "assistant", "content": f"### ANSWER: {result} ###"},
+            {"role": "assistant", "content": form.format(result)},
         ]
-        return {"messages": messages, "tools": [tool_of(calculator).schema]}
+        return {"messages": messages, "tools": [tool.schema]}
 
-    write("calc-warm-up", (shown(*story(STORIES[:3])) for _ in range(DEMONSTRATIONS)))
-    problems = (story(STORIES) for _ in range(PROBLEMS))
-    write("calc", ({"question": question, "answer": result} for question, _, result in problems))
+    write(f"{name}-warm-up", (shown(*problem(kinds[:3])) for _ in range(DEMONSTRATIONS)))
+    problems = (problem(kinds) for _ in range(PROBLEMS))
+    write(name, ({"question": question, "answer": result} for question, _, result in problems))
 
 
 def searches(tokenizer):
@@ -87,5 +98,7 @@ def searches(tokenizer):
 
 
 FOLDER.mkdir(exist_ok=True)
-calculations()
+with_tool("calc", tool_of(calculator), "expression", STORIES, "### ANSWER: {} ###")
 searches(AutoTokenizer.from_pretrained([*sys.argv, "HuggingFaceTB/SmolLM2-135M-Instruct"][1]))
+python = asyncio.run(open_python(PythonConfig(sandbox="unsafe-none"), 30))  # only for its schema
+with_tool("code", python, "code", PUZZLES, "<answer>{}</answer>")

@@ -110,7 +110,7 @@ def test_an_agent_that_keeps_failing_stops_the_run_with_its_traceback(grpo):
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("recipe", ["calc-x-small", "search-r1-small"])
+@pytest.mark.parametrize("recipe", ["calc-x-small", "search-r1-small", "rstar2-small"])
 def test_a_small_recipe_runs_on_the_examples_data(recipe, monkeypatch):
     chat_policy().save(Path("model"))
     monkeypatch.setattr("sys.argv", ["", "model"])
