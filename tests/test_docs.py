@@ -72,6 +72,12 @@ def test_language_models(tiny_model):
 
 
 @pytest.mark.extras
+def test_agents(tiny_model):
+    assert "traces.html" in run_page("docs/agents.md", tiny_model)
+    assert [metrics(f"runs/{name}")[0]["turns"] for name in ("careful", "openai")] == [2, 1]
+
+
+@pytest.mark.extras
 def test_robot_policies():
     output = run_page("docs/embodied.md")
     assert "The second less the first" in output and "put the red block on the cyan" in output
