@@ -161,11 +161,11 @@ class Episode:
             with play.lock:
                 self.turns -= 1
             raise
-        text = whole = policy.decode(reply.tokens)
+        whole = policy.decode(reply.tokens)
         found = [(whole.find(each) + len(each), each) for each in stops if each in whole]
-        end, met = min(found, default=(len(text), ""))
+        end, met = min(found, default=(len(whole), ""))
         sampled = Sampled(
-            text[:end], met, "" if reply.finished else budget, len(prompt), len(reply.tokens)
+            whole[:end], met, "" if reply.finished else budget, len(prompt), len(reply.tokens)
         )
         with play.lock:
             if play.ending:
@@ -210,6 +210,7 @@ class Episode:
     async def run_tools(self, reply: Any, tools: Tools | None = None) -> list[Message]:
         """Make the calls in a reply, all at once, and return a message with each one's result."""
         calls = as_messages([reply], ())[0].get("tool_calls") or ()
+        offered = list(self._offered(tools).values())
 
         async def answer(place: int, call: dict[str, Any]) -> Message:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
@@ -218,7 +219,7 @@ class Episode:
             elif not name:
                 text = self._refused(f"write a call as {json.dumps(_SHAPE)}, in valid JSON.")
             else:
-                text = (await self.call(name, arguments, tools)).text
+                text = (await self.call(name, arguments, offered)).text
             return {"role": "tool", "tool_call_id": call.get("id"), "content": text}
 
         return list(await asyncio.gather(*(answer(*each) for each in enumerate(calls))))

@@ -58,7 +58,7 @@ class Trace:
     threads: list[Thread]
     """The lead agent's first."""
     ending: str
-    """done; turns, tokens, context or time for a budget; or error."""
+    """done; turns, tokens, context, time or agents for a budget; or error."""
     turns: int
     version: int
     """That of the weights with which it began."""

@@ -73,29 +73,33 @@ def all_equal_in_group(batch: Batch) -> Tensor:
     return _group_sum((reward != best).long(), batch) == 0
 
 
-def centred(batch: Batch, config: Any) -> Tensor:
-    """Each reward less its group's mean."""
-    mean = _group_sum(batch["reward"], batch) / _group_size(batch).clamp(min=1)
+def _centred(batch: Batch, counts: Tensor) -> Tensor:
+    mean = _group_sum(counts * batch["reward"], batch) / _group_sum(counts, batch).clamp(min=1)
     # Rounding in the mean of equal rewards must not be blown up by their tiny deviation.
     idle = all_equal_in_group(batch) | batch.get("failed", False)
     return torch.where(idle, 0.0, batch["reward"] - mean)
 
 
+def _standardised(batch: Batch, counts: Tensor) -> Tensor:
+    """Each row stands `counts` times in its group."""
+    distance, size = _centred(batch, counts), _group_sum(counts, batch)
+    variance = _group_sum(counts * distance.square(), batch) / (size - 1).clamp(min=1)
+    return distance / (variance.sqrt() + 1e-6)
+
+
+def centred(batch: Batch, config: Any) -> Tensor:
+    """Each reward less its group's mean."""
+    return _centred(batch, torch.ones_like(batch["reward"]))
+
+
 def group_relative(batch: Batch, config: Any) -> Tensor:
     """Each reward's distance from its group's mean, in standard deviations (arXiv:2402.03300)."""
-    distance = centred(batch, config)
-    variance = _group_sum(distance.square(), batch) / (_group_size(batch) - 1).clamp(min=1)
-    return distance / (variance.sqrt() + 1e-6)
+    return _standardised(batch, torch.ones_like(batch["reward"]))
 
 
 def by_turn(batch: Batch, config: Any) -> Tensor:
     """As `group_relative`, in a group where an episode counts once for each of its `turns`."""
-    turns = batch.get("turns", torch.ones_like(batch["reward"])).float()
-    size = _group_sum(turns, batch)
-    distance = batch["reward"] - _group_sum(turns * batch["reward"], batch) / size.clamp(min=1)
-    distance = torch.where(all_equal_in_group(batch) | batch.get("failed", False), 0.0, distance)
-    variance = _group_sum(turns * distance.square(), batch) / (size - 1).clamp(min=1)
-    return distance / (variance.sqrt() + 1e-6)
+    return _standardised(batch, batch.get("turns", torch.ones_like(batch["reward"])).float())
 
 
 def leave_one_out(batch: Batch, config: Any) -> Tensor:

@@ -8,20 +8,14 @@ from torch import nn
 
 from etude.core import shards
 from etude.core.interfaces import Model
-from etude.core.store import weights
-
-
-def _slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    """Return where each tensor is kept rather than the tensor, as a buffer may be assigned anew."""
-    names = (name.rpartition(".") for name in weights(module))
-    owners = ((module.get_submodule(path), key) for path, _, key in names)
-    return [(m._buffers if key in m._buffers else m._parameters, key) for m, key in owners]
+from etude.core.store import slot, weights
 
 
 class Average:
     def __init__(self, model: Model, followed: nn.Module) -> None:
         self.model = model
-        self._pairs = list(zip(_slots(model.module), _slots(followed), strict=True))
+        slots = ([slot(each, name) for name in weights(each)] for each in (model.module, followed))
+        self._pairs = list(zip(*slots, strict=True))
 
     def follow(self, trained: Sequence[str], steps: int) -> None:
         """Call it after an optimiser's step, with the models that it trains and its count."""

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from etude.core import compiler
 from etude.core.constants import Constants
 from etude.core.errors import first_line
+from etude.core.store import slot
 from etude.core.tree import fill, leaves, walk
 
 _follow: Callable[[Any, Any], Any] = partial(reduce, getitem)  # `pick`, without Python
@@ -70,16 +71,8 @@ class Graph:
             raise NotCompilable("there is no C++ compiler; install g++ or clang")
         started = time.monotonic()
         self._caller = _Caller(module, function)
-        # Where each tensor is kept rather than the tensor, as a buffer may be assigned anew.
-        self._slots = {
-            name: (getattr(self._caller.get_submodule(path), table), key)
-            for table, named in (
-                ("_parameters", self._caller.named_parameters()),
-                ("_buffers", self._caller.named_buffers()),
-            )
-            for name, _ in named
-            for path, _, key in [name.rpartition(".")]
-        }
+        named = (*self._caller.named_parameters(), *self._caller.named_buffers())
+        self._slots = {name: slot(self._caller, name) for name, _ in named}
         self._direct: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
         self._constants = Constants([*module.modules(), *watched])
         try:

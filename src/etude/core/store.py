@@ -195,6 +195,13 @@ def weights(module: nn.Module, *, frozen: bool = True) -> dict[str, Tensor]:
     return {name: tensor.detach() for name, tensor in unique.values()}
 
 
+def slot(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    """Return the table and key at which a tensor is kept, as a buffer may be assigned anew."""
+    path, _, key = name.rpartition(".")
+    owner = module.get_submodule(path)
+    return owner._buffers if key in owner._buffers else owner._parameters, key
+
+
 def frozen_checksums(module: nn.Module) -> dict[str, int]:
     """Identify the weights that a checkpoint leaves out."""
     return {

@@ -112,10 +112,10 @@ class BuiltinEngine(Engine):
         size = self._waiting[0].config.batch_size
         free = size - len(self._live)
         # Without layouts a batch can't hold padding safely, so its prompts are equally long.
-        waiting = list(self._waiting)
-        kind = self._kind(waiting[0])
-        if free < (1 if kind < 0 else min(len(waiting), max(1, size // 4))):
+        kind = self._kind(self._waiting[0])
+        if free < (1 if kind < 0 else min(len(self._waiting), max(1, size // 4))):
             return []
+        waiting = list(self._waiting)
         chosen = list(itertools.islice((d for d in waiting if self._kind(d) == kind), free))
         for draft in chosen:
             self._waiting.remove(draft)

@@ -1,19 +1,13 @@
 """Finds the assistant's tokens in a conversation, under any chat template."""
 
 from collections.abc import Callable
-from typing import Any
 
 from etude.core.errors import InputError
 from etude.policies.language import LanguagePolicy, Messages
+from etude.policies.packing import shared_length
+from etude.policies.tool_calls import Message
 
-Message = dict[str, Any]
 _MARK = "\ue000"  # a character for private use, which no template treats specially
-
-
-def _shared(first: str, second: str) -> int:
-    """Return the length of the start that both have."""
-    differ = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differ, min(len(first), len(second)))
 
 
 def _turn_end(policy: LanguagePolicy, text: str) -> int | None:
@@ -105,9 +99,9 @@ def earlier_replies(
     for index in turns:
         mark = {"role": "assistant", "content": _MARK}
         marked = render([*messages[:index], mark, *messages[index + 1 :]])
-        start = _shared(text, marked)
+        start = shared_length(text, marked)
         after = marked.partition(_MARK)[2]
-        end = len(text) - _shared(text[start:][::-1], after[::-1])
+        end = len(text) - shared_length(text[start:][::-1], after[::-1])
         _require_calls(messages[index], text[start:end])
         closes = _turn_end(policy, text[end:])
         # The stop token is the assistant's, unless it is that of a later turn.

@@ -25,10 +25,15 @@ class Layout(Protocol):
         """Map [tokens, heads, width] queries, keys and values to outputs of the same form."""
 
 
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Return the length of the start that both have."""
+    differ = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differ, min(len(first), len(second)))
+
+
 def common_start(sequences: Sequence[Tokens]) -> list[int]:
     low, high = min(map(tuple, sequences)), max(map(tuple, sequences))
-    differ = (i for i, (a, b) in enumerate(zip(low, high, strict=False)) if a != b)
-    return list(low[: next(differ, len(low))])
+    return list(low[: shared_length(low, high)])
 
 
 def _padded(rows: Sequence[list[int]], device: torch.device) -> Tensor:

@@ -1,1 +1,1 @@
-"""The agents that come with Etude. Each uses only what yours can."""
+"""The agents that come with Etude."""

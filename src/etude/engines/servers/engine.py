@@ -123,9 +123,10 @@ class ServerEngine(Engine):
                 f"The logits in {self.kind.name} are not finite. If training had begun, lower "
                 "algorithm.lr; if not, the model's weights are damaged."
             )
-        for count in range(1, len(answer.tokens) + 1) if request.ends else ():
-            if request.ends and request.ends(answer.tokens[:count]):
-                return Completion(answer.tokens[:count], answer.logprobs[:count], True)
+        if request.ends:
+            for count in range(1, len(answer.tokens) + 1):
+                if request.ends(answer.tokens[:count]):
+                    return Completion(answer.tokens[:count], answer.logprobs[:count], True)
         finished, cut = answer.ending == "stop", answer.ending == "abort"
         if answer.ending == "length":  # a stop token may be the last that there was room for
             finished = answer.tokens[-1] in self.policy.stop_tokens

@@ -36,13 +36,15 @@ class AgentAnswerer:
     ) -> dict[int, Play]:
         plays = {}
         for posed, key in zip(problems, keys.tolist(), strict=True):
-            if (problem := posed.problem).images:
-                raise InputError(f"{problem.where} has an image, and agents take only text.")
-            messages: Any = for_model(problem.prompt, self.poser.data.system_prompt, chat=True)
-            cue = Cue(messages, self.poser.text(problem), problem.row)
             begun = self._ahead.pop(key, None)
-            plays[key] = begun or Play(self.runner, cue, key, config)
+            plays[key] = begun or Play(self.runner, self._cue(posed.problem), key, config)
         return plays
+
+    def _cue(self, problem: Problem) -> Cue:
+        if problem.images:
+            raise InputError(f"{problem.where} has an image, and agents take only text.")
+        messages: Any = for_model(problem.prompt, self.poser.data.system_prompt, chat=True)
+        return Cue(messages, self.poser.text(problem), problem.row)
 
     def foresee(self, problems: Sequence[Posed], keys: np.ndarray, config: SamplingConfig) -> None:
         """Let these begin while others end. A later call asks for them by their keys."""
@@ -66,7 +68,7 @@ class AgentAnswerer:
                 if play.error is None:
                     texts[play], problem = _answer(play), posed[play].problem
                     asked, said = len(play.cue.messages), play.agents[0].conversation
-                    goes_on = [m["content"] for m in said[:asked]] == _contents(play.cue.messages)
+                    goes_on = _contents(said[:asked]) == _contents(play.cue.messages)
                     yield texts[play], replace(problem, turns=said[asked:-1] if goes_on else ())
 
         try:
@@ -126,12 +128,8 @@ def _row(trace: Trace, prompt: list[int], follows: bool) -> dict[str, list[Any]]
         row["logprob"] += thread.logprobs[skipped:]
         row["opens"] += [not skipped, *[False] * (count - 1)]
         row["speaker"] += [thread.agent] * count
-    # A row can't be empty, so one without a turn gets a token that weighs nothing.
-    row = (
-        row
-        if trace.threads
-        else {"action": [0], "logprob": [0.0], "opens": [False], "speaker": [0]}
-    )
+    if not trace.threads:  # a row can't be empty, so it gets a token that weighs nothing
+        row = {"action": [0], "logprob": [0.0], "opens": [False], "speaker": [0]}
     mask = [logprob is not None for logprob in row["logprob"]]
     weight = [float(sampled and bool(trace.threads)) for sampled in mask]
     return row | {"mask": mask, "weight": weight, "logprob": [x or 0.0 for x in row["logprob"]]}
