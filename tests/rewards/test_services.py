@@ -1,44 +1,20 @@
 import base64
-import json
 import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import imageio.v3 as imageio
 import numpy as np
 import pytest
 from support.rewards import problem, scoring
+from support.services import chat, service
 
 from etude import InputError, NonFiniteError
 from etude.rewards.services import KEY_VARIABLE, read_mark, read_verdict
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.asked.append((self.headers["Authorization"], body))
-        status, reply = self.server.answer(body)
-        self.send_response(status)
-        self.end_headers()
-        try:
-            while reply == "trickle":
-                self.wfile.write(b" ")
-                time.sleep(0.05)
-            self.wfile.write(json.dumps(reply).encode())
-        except OSError:
-            pass
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
+    with service() as running:
+        yield running
 
 
 def ask(name, server, *completions, case=None, **keys):
@@ -46,10 +22,6 @@ def ask(name, server, *completions, case=None, **keys):
         case = case or problem(answer=7)
         scorer.require_usable([case], False)
         return scorer(completions, [case] * len(completions))
-
-
-def chat(text):
-    return 200, {"choices": [{"message": {"content": text}}]}
 
 
 def test_a_service_is_asked_concurrently_with_its_key(server, monkeypatch):

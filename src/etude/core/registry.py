@@ -85,6 +85,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "task": "etude.rewards.verifiers:task",
         "choice": "etude.rewards.choice:Choice",
         "f1": "etude.rewards.verifiers:f1",
+        "table": "etude.rewards.table:TableScore",
         "format": "etude.rewards.form:Format",
         "length": "etude.rewards.form:Length",
         "model": "etude.rewards.model:RewardModel",

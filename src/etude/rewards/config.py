@@ -15,7 +15,7 @@ class PartConfig(Config):
     """The settings of one reward, alone or in a sum."""
 
     name: str = "exact"
-    """exact, math, choice, f1, task, format, length, model, http, judge, or module:function."""
+    """exact, math, choice, f1, table, task, format, length, model, http, judge, or your own."""
     extract: str = "auto"
     """auto, whole, last_number, last_line, boxed, answer_tag, hashes, or a regular expression."""
     weight: float = 1.0
@@ -122,7 +122,7 @@ class RewardConfig(PartConfig):
         names = {"reward.name": self.name} | names
         # Some of reasoning-gym's scorers evaluate the completion as Python.
         code = {key: name for key, name in names.items() if ":" in name or name == "task"}
-        return code | self._keys("url", ("http", "judge"))
+        return code | self._keys("url", ("http", "judge", "table"))
 
 
 def label_of(name: str) -> str:

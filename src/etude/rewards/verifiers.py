@@ -22,7 +22,7 @@ def verdict(right: bool) -> Verdict:
     return {"reward": float(right), "success": float(right)}
 
 
-def _plain(text: str) -> str | Decimal:
+def plain(text: str) -> str | Decimal:
     text = " ".join(text.split()).removesuffix(".").casefold()
     padded = text[:1] == "0" and text[1:2].isdigit()  # 007 is a code rather than a number
     return Decimal(text.replace(",", "")) if NUMBER.fullmatch(text) and not padded else text
@@ -32,7 +32,7 @@ def vote_key(reward: Reward) -> Hashable | None:
     """Return what a majority vote counts: one value for every spelling of an answer."""
     text = (reward.extracted or "").strip().strip("$")
     letter = re.fullmatch(r"\(?([A-Za-z])[.)]*", text)
-    return _plain(letter[1] if letter else text) if text else None
+    return plain(letter[1] if letter else text) if text else None
 
 
 def _references(row: dict[str, Any]) -> list[str]:
@@ -44,7 +44,7 @@ def _references(row: dict[str, Any]) -> list[str]:
 def exact(completion: str, row: dict[str, Any], extracted: str | None) -> Verdict:
     """1 if the answer is a right one, but for case, spacing, a full stop or a number's spelling."""
     references = _references(row)
-    return verdict(extracted is not None and _plain(extracted) in map(_plain, references))
+    return verdict(extracted is not None and plain(extracted) in map(plain, references))
 
 
 def _words(text: str) -> Counter[str]:
