@@ -135,3 +135,15 @@ def test_fine_tuning_on_rows_with_tools_teaches_what_an_agent_is_asked_for():
     decode = policy.tokenizer.decode
     assert decode(posed.tokens) == decode(thread.tokens)
     assert decode(taught) == decode(attempt.trace.sampled)
+
+
+def test_an_eval_stage_takes_a_language_model(grpo):
+    train = {"name": "rl", "extends": "agent", **grpo, "train.iterations": 1}
+    del train["out"]
+    test = {"name": "test", "job": "eval", "policy.model": "${stages.rl}", "agent.max_turns": 1}
+    Path("staged.yaml").write_text(json.dumps({"stages": [train, test]}))
+    stages = etude.train("staged.yaml", {"out": "run"}).summary["stages"]
+    assert stages["test"]["eval"] == stages["rl"]["eval"]
+    assert (
+        etude.train("run/config.yaml", {"out": "again"}).summary["stages"]["test"] == stages["test"]
+    )

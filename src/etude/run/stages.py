@@ -104,8 +104,11 @@ class Stages:
         earlier = [
             i for i, s in enumerate(self.stages) if model.startswith(f"${{stages.{s.name}}}")
         ]
-        if earlier and self.given.get("policy") is None:
-            lent = self._settings[earlier[0]]
+        lent = self._settings[earlier[0]] if earlier else {}
+        if stage.job == "eval" and "max_new_tokens" in lent.get("rollout", ()):
+            stage.base = Draft(stage.name)  # a language model is evaluated as it was trained
+            stage.base.update(escape({key: value for key, value in lent.items() if key != "serve"}))
+        elif lent and self.given.get("policy") is None:
             keys = {"policy.name": lent["policy"]["name"]} | (
                 {"kind": lent["kind"]} if "kind" in lent else {}
             )
