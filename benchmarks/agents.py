@@ -3,9 +3,12 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import os
+import re
 import runpy
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +25,8 @@ from etude.run.job import Job
 
 Checks = Iterator[tuple[str, bool]]
 GAINS = {"calc-x-small": 0.15, "search-r1-small": 0.15, "rstar2-small": 0.01}
+GAINS |= {"wideseek-small": 0.01}
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 EPISODES, TURNS, TOKENS = 32, 6, 4
 
 
@@ -37,6 +42,25 @@ def learning(recipe: str, seed: int) -> Checks:
     found = etude.compare(trained, warm, {"agent.tools": []} | length, trust=True)
     before, after = (found[which]["success"] for which in ("second", "first"))
     yield f"without its tool: from {before:.0%} to {after:.0%}", after - before < 0.05
+
+
+def online(seed: int) -> Checks:
+    """Every prompt is new, and is judged before it is learned from."""
+    script = runpy.run_path(str(EXAMPLES / "editor.py"))
+    keys = [f"seed={seed}", f"out=online-{seed}", "serve.port=0", "algorithm.lr=1e-5"]
+    command = [sys.executable, "-m", "etude", "serve", MODEL, *keys, "rollout.max_new_tokens=16"]
+    with subprocess.Popen([*command, "--fresh"], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            found = (re.search(r"(http://\S+)/v1", line) for line in server.stderr or ())
+            editor = script["Editor"](next(filter(None, found))[1])
+            accepted = script["work"](editor, script["places"](seed)[:600])
+            status = editor.ask("/status")
+        finally:
+            server.terminate()
+            server.communicate()
+    rates = [sum(accepted[start : start + 100]) for start in range(0, 600, 100)]
+    yield f"online, seed {seed}: of each 100, {rates} accepted", rates[-1] >= rates[0] + 15
+    yield f"20 clients had no error: {status}", status["version"] > 1 and not status["unknown"]
 
 
 def play(agent: Any, episodes: int, turns: int) -> tuple[float, int]:
@@ -82,18 +106,18 @@ def speed() -> Checks:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["speed", *GAINS])
+    parser.add_argument("parts", nargs="*", default=["speed", "online", *GAINS])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--out", type=Path, help="Keep the runs here, and resume them.")
     arguments, missed = parser.parse_args(), 0
-    data = Path(__file__).resolve().parents[1] / "examples/agent_data.py"
     with tempfile.TemporaryDirectory() as scratch:
         (folder := arguments.out or Path(scratch)).mkdir(exist_ok=True)
         os.chdir(folder)
         del sys.argv[1:]
-        runpy.run_path(str(data))
+        runpy.run_path(str(EXAMPLES / "agent_data.py"))
         for part in arguments.parts:
-            runs = [speed()] if part == "speed" else [learning(part, s) for s in arguments.seeds]
+            seeded = online if part == "online" else functools.partial(learning, part)
+            runs = [speed()] if part == "speed" else map(seeded, arguments.seeds)
             for claim, holds in (check for run in runs for check in run):
                 print(f"{'ok' if holds else 'MISSED':<7}{claim}", flush=True)
                 missed += not holds

@@ -78,6 +78,12 @@ def test_agents(tiny_model):
 
 
 @pytest.mark.extras
+def test_serving(tiny_model):
+    assert run_page("docs/serve.md", tiny_model).count("submitted") == 2
+    assert metrics("runs/coder")[0]["reward"] == 0.5
+
+
+@pytest.mark.extras
 def test_robot_policies():
     output = run_page("docs/embodied.md")
     assert "The second less the first" in output and "put the red block on the cyan" in output

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from etude.agents.episode import Episode as Episode
     from etude.agents.episode import OutOfBudget as OutOfBudget
     from etude.agents.tools.base import ToolError as ToolError
+    from etude.agents.tools.base import delegating as delegating
     from etude.algorithms.chunked import ChunkGRPO as ChunkGRPO
     from etude.algorithms.chunked import ChunkPPO as ChunkPPO
     from etude.algorithms.grpo import GRPO as GRPO
@@ -50,6 +51,7 @@ _HOMES = {
     "Episode": "agents.episode",
     "OutOfBudget": "agents.episode",
     "ToolError": "agents.tools.base",
+    "delegating": "agents.tools.base",
     "ChunkPPO": "algorithms.chunked",
     "ChunkGRPO": "algorithms.chunked",
     "SFT": "algorithms.imitation",

@@ -69,6 +69,12 @@ def _train(job: Job, callbacks: Sequence[Callback], started: float, fresh: bool)
             from etude.cluster.driver import supervise
 
             return supervise(session)
+        if hasattr(job.recipe, "serve"):
+            for package in ("fastapi", "uvicorn"):
+                require(package, "agents")
+            from etude.serve.online import serve
+
+            return serve(session)
         job.choose_backend(1)
         with signals.installed(), job.running(), contextlib.ExitStack() as cleanup:
             if job.recipe.train.profile:

@@ -10,7 +10,7 @@ import pytest
 from support.agents import NATIVE, call, in_turn, play
 
 import etude
-from etude.core.serving import Server
+from etude.core.serving import Server, listen
 
 SCRIPT = in_turn("Hm. " + call("calculator", expression="6*7"), "42")
 
@@ -82,6 +82,28 @@ def test_a_budget_that_ends_at_the_endpoint_is_no_failure():
     assert (attempt.trace.ending, attempt.reward.failure) == ("turns", None)
 
 
+@pytest.mark.parametrize(
+    ("choice", "sampled"),
+    [
+        ("required", '{"name": "add", "arguments": {"a": 1}}</tool_call>'),
+        ({"type": "function", "function": {"name": "add"}}, ' {"a": 1}}</tool_call>'),
+    ],
+)
+def test_the_start_of_a_forced_call_is_given_and_not_trained(choice, sampled):
+    async def agent(episode):
+        asked = {"model": "etude", "messages": episode.messages, "tool_choice": choice}
+        with pytest.raises(openai.BadRequestError, match="does not list"):
+            await episode.client().chat.completions.create(**asked)
+        tools = [{"type": "function", "function": {"name": "add"}}]
+        response = await episode.client().chat.completions.create(**asked, tools=tools)
+        function = response.choices[0].message.tool_calls[0].function
+        return function.name + function.arguments
+
+    (attempt,), (thread,) = play(lambda _: sampled, agent)
+    assert attempt.text == 'add{"a": 1}' and thread.endswith(f"«{sampled}<end>»")
+    assert "[assistant]<tool_call>" in thread
+
+
 def test_bad_requests_and_other_keys_are_refused_and_leave_no_trace():
     user = {"role": "user", "content": "x"}
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
@@ -122,8 +144,8 @@ def test_a_server_wants_its_token_and_limits_size_and_queue():
             return error.code
 
     with pytest.raises(etude.InputError, match="Give it a token"):
-        Server(echo, "0.0.0.0")
-    server = Server(echo, token="secret", max_bytes=10, max_requests=1)
+        listen("0.0.0.0")
+    server = Server(echo, listen(token="secret"), max_bytes=10, max_requests=1)
     try:
         assert [post(b"hi"), post(b"hi", "guess"), post(b"x" * 11)] == [b"hi", 401, 413]
         (waiting := threading.Thread(target=post, args=[b"wait"])).start()

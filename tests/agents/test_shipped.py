@@ -91,6 +91,40 @@ def test_wideseek_gives_each_sub_agent_a_context_of_its_own(search):
     assert (unformed.text, unformed.reward.total) == ("", 0)
 
 
+@pytest.mark.parametrize(
+    ("second", "ending", "trained"),
+    [
+        ("Tam?", "\\boxed{Oru}", [2, 1, 1]),
+        ("stuck", "\\boxed{Oru}", [2, 1, 0]),
+        ("rambles", "\\boxed{Oru}", [2, 1, 0]),
+        ("Tam?", "Oru", [1, 0, 0]),
+        ("stuck", "Oru", [1, 0, 2]),
+        ("rambles", "Oru", [1, 0, 1]),
+        ("Tam?", "\\boxed{Oru}" * 30, [1, 0, 0]),
+        ("Tam?", call("create_sub_agents", sub_agents=[]), [2, 0, 0]),
+    ],
+)
+def test_wideseek_trains_the_turns_that_earned_the_outcome(second, ending, trained):
+    tasks = [{"prompt": "Vel?"}, {"prompt": second}]
+
+    def script(text):
+        if "(create_sub_agents)" in text:
+            return in_turn(call("create_sub_agents", sub_agents=tasks), ending)(text)
+        search = call("calculator", expression="1")
+        if "rambles" in text:
+            return in_turn(search, "and " * 99)(text)
+        return search if "stuck" in text else "Oru"
+
+    keys = {"tools": ["calculator"], "max_turns": 2, "sampling": {"max_new_tokens": 200}}
+    (attempt,), _ = play(script, template=NATIVE, name="wideseek", **keys)
+    batch = rows_of([[attempt.trace]])
+    weight, speaker = batch["weight"][0], batch["speaker"][0]
+    begins = weight.diff(prepend=torch.zeros(1)) > 0
+    assert [int(begins[speaker == agent].sum()) for agent in range(3)] == trained
+    assert weight[speaker == 0][-1] and not (weight.bool() & ~batch["obs"]["mask"][0]).any()
+    assert (attempt.reward.total > 0) == (ending == "\\boxed{Oru}")
+
+
 def episode(*threads):
     """Each thread is an agent and its tokens, of which `s` were sampled and `.` given."""
     made = [

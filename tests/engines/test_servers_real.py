@@ -13,11 +13,13 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from support.editor import editor_of, work
 from support.language import END, save_tiny_model, save_tiny_vlm, tiny_policy
 from support.runs import metrics, spawn, words
 from support.serving import answers, gone, group, listens, nudge, open_engine, until
 
 import etude
+from etude.engines.choice import _DIALECTS
 from etude.engines.interface import Request
 from etude.engines.servers.engine import ServerEngine
 from etude.policies.passage import shared_prompts, table
@@ -125,6 +127,37 @@ def test_grpo_on_a_pretrained_model(run, monkeypatch):
     keys = {"policy.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "algorithm.lr": 1e-4}
     etude.train("grpo", run | keys | {"rollout.max_new_tokens": 12, "train.iterations": 3})
     witness.assert_in_step(3, close=1e-3)
+
+
+def test_an_agent_is_stopped_by_the_server(run, name, monkeypatch):
+    lengths, kind = [], _DIALECTS[name]
+    ask = kind.ask
+
+    def counting(*arguments):
+        lengths.append(len((answer := ask(*arguments)).tokens))
+        return answer
+
+    async def agent(episode):
+        said = await episode.complete(episode.prompt, stop=[*"012345", "ab"])
+        return await episode.complete(f"{episode.prompt}{said}?", stop=[*"012345"])
+
+    witness, keys = Witness(monkeypatch), {"rollout.max_new_tokens": 200, "train.iterations": 2}
+    monkeypatch.setattr(kind, "ask", counting)
+    etude.train("agent", run | keys, agent=agent, reward=lambda text, row: len(text))
+    witness.assert_in_step(2)
+    assert sum(lengths) == round(sum(12 * line["completion_length"] for line in metrics()))
+
+
+def test_an_editor_is_served(run):
+    keys = {k: v for k, v in run.items() if k.startswith(("rollout", "policy", "train"))}
+    keys |= {"algorithm.prompts": 4, "serve.port": 0, "out": "served"}
+    with spawn("serve", keys.pop("policy.model"), *words(keys)) as server:
+        try:
+            editor = editor_of(server)
+            work(editor, list("abcdefghijklmnop"), lambda text: text < "k", clients=4)
+            assert server.wait(120) == 0 and len(metrics("served")) == 4
+        finally:
+            server.kill()
 
 
 def picture(seed, height=56, width=56, channels=3):

@@ -44,6 +44,11 @@ class Wording:
         except InputError as error:  # it is about this one conversation
             raise BadMessages(str(error)) from None
 
+    def call_opening(self, name: str) -> str:
+        """Return how a call of this tool begins, or of any if the name is empty."""
+        gap = "\n" if self._is_native else ""
+        return "<tool_call>" + (name and f'{gap}{{"name": {json.dumps(name)}, "arguments":')
+
     @functools.cached_property
     def _special(self) -> list[str]:
         added = self.policy.tokenizer.added_tokens_decoder.values()

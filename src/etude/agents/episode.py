@@ -12,6 +12,7 @@ from etude.agents.context import BadMessages, Context, as_messages
 from etude.agents.tools.base import Delegating, Observation, Tool, tool_of
 from etude.core import seeds
 from etude.engines.interface import Request
+from etude.engines.stops import Stops
 from etude.policies.tool_calls import Message, read_calls
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ class Episode:
         self.threads: list[trace.Thread] = []
         self.conversation: list[Message] = []
         self.last: Sampled | None = None
+        self._last_began: tuple[trace.Thread | None, int] = None, 0
+        self._described: dict[int, tuple[Any, Tool]] = {}
         self.spent: str | None = None
         """The budget for which its latest turn was refused."""
 
@@ -96,6 +99,12 @@ class Episode:
             agents.append(Episode(self._play, len(agents)))
             return agents[-1]
 
+    def leave_out(self, *, but_last: bool = False) -> None:
+        """Train none of this agent's turns so far, or only the last."""
+        last, start = self._last_began
+        for thread in self.threads:
+            thread.left_out = start if but_last and thread is last else len(thread.tokens)
+
     async def chat(
         self,
         messages: Sequence[Any],
@@ -109,11 +118,19 @@ class Episode:
         return (await self.chatted(messages, schemas, stop, max_tokens))[0]
 
     async def chatted(
-        self, given: Any, schemas: Sequence[dict[str, Any]], stop: Stop, most: int | None
+        self,
+        given: Any,
+        schemas: Sequence[dict[str, Any]],
+        stop: Stop,
+        most: int | None,
+        forced: str | None = None,
     ) -> tuple[Message, Sampled]:
-        messages = as_messages(given, schemas)
-        turn, sampled, _ = await self._sample(*self._context.of_chat(messages), stop, most)
-        text, calls = sampled.text.removesuffix(sampled.stop), list[dict[str, str]]()
+        """`forced` is the tool that the reply must call, or "" for any."""
+        messages, wording = as_messages(given, schemas), self._play.wording
+        after, prompt = self._context.of_chat(messages)
+        opening = "" if forced is None else wording.call_opening(forced)
+        turn, sampled, _ = await self._sample(after, prompt + wording.tokens(opening), stop, most)
+        text, calls = opening + sampled.text.removesuffix(sampled.stop), list[dict[str, str]]()
         if schemas and "<tool_call>" in text:
             text, calls = read_calls(text)
         reply: Message = {"role": "assistant", "content": text}
@@ -139,7 +156,7 @@ class Episode:
         self, after: trace.Turn | None, prompt: list[int], stop: Stop, most: int | None
     ) -> tuple[trace.Turn, Sampled, str]:
         play, policy = self._play, self._play.wording.policy
-        stops = [text for text in ([stop] if isinstance(stop, str) else stop or ()) if text]
+        stops = Stops(policy.tokenizer, stop, play.sampling.stop)
         if not prompt or (most is not None and most < 1):
             raise BadMessages("Give a prompt that is not empty, and max_tokens of 1 or more.")
         await asyncio.sleep(0)  # an agent that ignores OutOfBudget must not block the others
@@ -147,14 +164,8 @@ class Episode:
             budget, room = self._room(len(prompt), most)
             self.turns, self._asked, self.spent = self.turns + 1, self._asked + 1, None
             order = self._agent, self._asked
-        tail = 2 + max((len(text.encode()) for text in stops), default=0)
-
-        def ends(tokens: list[int]) -> bool:
-            said = policy.decode(tokens[-tail:])
-            return any(text in said for text in stops)
-
         key, memory = seeds.key(play.key, *order), after and after.memory
-        request = Request(prompt, key, (), ends if stops else None, True, memory)
+        request = Request(prompt, key, (), stops or None, True, memory, stops.texts)
         try:
             reply = await asyncio.wrap_future(play.ask(order, request, room))
         except asyncio.CancelledError:
@@ -162,18 +173,18 @@ class Episode:
                 self.turns -= 1
             raise
         whole = policy.decode(reply.tokens)
-        found = [(whole.find(each) + len(each), each) for each in stops if each in whole]
-        end, met = min(found, default=(len(whole), ""))
-        sampled = Sampled(
-            whole[:end], met, "" if reply.finished else budget, len(prompt), len(reply.tokens)
-        )
+        text, met = stops.split(whole)
+        cut = "" if reply.finished else budget
+        sampled = Sampled(text + met, met, cut, len(prompt), len(reply.tokens))
         with play.lock:
             if play.ending:
                 raise OutOfBudget("time")
             self.tokens += len(reply.tokens)
             self.last, self.longest_turn = sampled, max(self.longest_turn, len(reply.tokens))
             play.turns += 1
-            return trace.record(self.threads, self._agent, after, prompt, reply), sampled, whole
+            turn = trace.record(self.threads, self._agent, after, prompt, reply)
+            self._last_began = turn.thread, len(prompt)
+            return turn, sampled, whole
 
     def _room(self, prompt: int, asked: int | None) -> tuple[str, int]:
         """Return how many tokens the next turn may have, after the budget that says so."""
@@ -195,7 +206,12 @@ class Episode:
 
     def _offered(self, tools: Tools | None) -> dict[str, Tool]:
         listed = self.tools if tools is None else tools
-        return {t.name: t for t in (t if isinstance(t, Tool) else tool_of(t) for t in listed)}
+        return {tool.name: tool for tool in map(self._as_tool, listed)}
+
+    def _as_tool(self, given: Any) -> Tool:
+        if not (isinstance(given, Tool) or id(given) in self._described):
+            self._described[id(given)] = given, tool_of(given)  # kept, so that its id stays its own
+        return given if isinstance(given, Tool) else self._described[id(given)][1]
 
     async def call(
         self, name: str, arguments: str | dict[str, Any], tools: Tools | None = None

@@ -15,6 +15,8 @@ class Thread:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float | None] = field(default_factory=list)
     """None at a token that the model was given."""
+    left_out: int = 0
+    """How many of its first tokens are not to be trained, though they may have been sampled."""
 
     @property
     def prompt(self) -> list[int]:

@@ -67,6 +67,24 @@ def collect(recipe: RecipeName, settings: Settings = None, fresh: Fresh = False)
         raise typer.Exit(OUT_OF_TIME)
 
 
+@app.command()
+def serve(
+    model: Model,
+    settings: Settings = None,
+    recipe: Annotated[
+        str, typer.Option(help="A recipe that extends online-coder.")
+    ] = "online-coder",
+    fresh: Fresh = False,
+) -> None:
+    """Complete code for an editor, and learn from its feedback. The same command resumes."""
+    from etude.core.recipe import escape
+    from etude.run.stopping import OUT_OF_TIME
+
+    keys = {"policy.model": escape(model), "serve": {}} | _overrides(settings)
+    if not etude.train(recipe, keys, fresh=fresh).finished:
+        raise typer.Exit(OUT_OF_TIME)
+
+
 @app.command("eval")
 def evaluate(
     model: Model,

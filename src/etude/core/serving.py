@@ -5,15 +5,25 @@ import json
 import secrets
 import socket
 import threading
+from dataclasses import dataclass
 from typing import Any
 
-from etude.core.errors import InputError, require
+from etude.core.errors import InputError, first_line, require
 
-_BUSY = "Too many requests are waiting. Try again in a moment."
+BUSY = "Too many requests are waiting. Try again in a moment."
 
 
 def error_body(message: str, kind: str = "invalid_request_error") -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": None, "code": kind}}
+
+
+def read_json(body: bytes) -> Any:
+    """Half of a character, as an editor leaves where it cuts a file, becomes a question mark."""
+    try:
+        text = json.dumps(json.loads(body), ensure_ascii=False)
+        return json.loads(text.encode(errors="replace"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Send a JSON object ({first_line(error)}).") from None
 
 
 def bearer(scope: Any) -> str:
@@ -28,8 +38,10 @@ class _Guard:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if self._token and not secrets.compare_digest(bearer(scope).encode(), self._token.encode()):
             return await _refuse(send, 401, "Send the server's token as a bearer token.")
+        if not self._token and b"origin" in dict(scope["headers"]):  # any page may post to loopback
+            return await _refuse(send, 403, "A web page may call only a server that has a token.")
         if not self._free:
-            return await _refuse(send, 429, _BUSY)
+            return await _refuse(send, 429, BUSY)
         self._free -= 1
         try:
             body, more = bytearray(), True
@@ -63,39 +75,46 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class Server:
-    """Listens from the moment that it is built. Port 0 is any free one."""
+@dataclass(frozen=True)
+class Listener:
+    socket: socket.socket
+    url: str
+    token: str | None
 
+
+def listen(
+    host: str = "127.0.0.1", port: int = 0, token: str | None = None, fix: str = "Give it a token"
+) -> Listener:
+    """Take the port, where clients wait until there is a server. Port 0 is any free one."""
+    if not (token or _is_loopback(host)):
+        raise InputError(
+            f"Other machines could reach a server at '{host}'. {fix}, or use 127.0.0.1."
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        bound = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(
+            f"Can't listen at {host}:{port} ({error.strerror}). Choose another host or port."
+        ) from None
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{bound.getsockname()[1]}"
+    return Listener(bound, url, token)
+
+
+class Server:
     def __init__(
-        self,
-        app: Any,
-        host: str = "127.0.0.1",
-        port: int = 0,
-        *,
-        token: str | None = None,
-        max_bytes: int = 2**24,
-        max_requests: int = 4096,
+        self, app: Any, listener: Listener, max_bytes: int = 2**24, max_requests: int = 4096
     ) -> None:
-        if not (token or _is_loopback(host)):
-            raise InputError(
-                f"Other machines could reach a server at {host}. Give it a token, or use 127.0.0.1."
-            )
-        uvicorn = require("uvicorn", "agents")
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            listener = socket.create_server((host, port), family=family, backlog=2048)
-        except OSError as error:
-            raise InputError(
-                f"Can't listen at {host}:{port} ({error.strerror}). Choose another port."
-            ) from None
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        guarded = _Guard(app, token, max_bytes, max_requests)
+        uvicorn, self.url = require("uvicorn", "agents"), listener.url
+        guarded = _Guard(app, listener.token, max_bytes, max_requests)
         # A client that reuses a connection just as it is closed would have to send again.
         quiet = {"log_config": None, "access_log": False, "timeout_keep_alive": 3600}
         config = uvicorn.Config(guarded, lifespan="off", ws="none", **quiet)
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(None, self._server.run, "server", [[listener]], daemon=True)
+        self._thread = threading.Thread(
+            None, self._server.run, "server", [[listener.socket]], daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:

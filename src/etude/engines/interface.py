@@ -59,6 +59,7 @@ class ServerConfig(Config):
 
 class SamplingConfig(Config):
     free = ("batch_size", "pipeline_stages", "url")
+    added_keys = ("stop",)
 
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
     """builtin generates with the weights being trained, in this process. The others are servers."""
@@ -66,6 +67,8 @@ class SamplingConfig(Config):
     """A running server to use, such as http://localhost:8000; null starts one."""
     max_new_tokens: int = Field(256, ge=1)
     """Where a completion is cut."""
+    stop: list[str] = []  # noqa: RUF012 - pydantic copies it
+    """Texts that end a completion, besides the model's end tokens. They are trained, not scored."""
     temperature: float = Field(1.0, ge=0)
     """Divides the logits, in sampling and in training alike."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -75,6 +78,13 @@ class SamplingConfig(Config):
     pipeline_stages: int = Field(1, ge=1)
     """Parts of a batch, of which one is scored while the next is generated."""
     server: ServerConfig = ServerConfig()
+
+    @field_validator("stop")
+    @classmethod
+    def _is_text(cls, stop: list[str]) -> list[str]:
+        if not all(stop):
+            raise ValueError('one is empty. Write white space in quotes, as in ["\\n"].')
+        return stop
 
     @field_validator("url")
     @classmethod
@@ -107,6 +117,8 @@ class Request:
     """Asks for the completion's `memory`, as another request may continue it."""
     memory: Any = None
     """That of a completion which this prompt continues, with or without its last token."""
+    stop: tuple[str, ...] = ()
+    """Texts at which `ends` holds, for a server, which can't call that."""
 
 
 @dataclass

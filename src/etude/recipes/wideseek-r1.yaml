@@ -6,7 +6,8 @@ policy:
 data:
   system_prompt: >-
     You lead a team. Split the question into parts that can be researched apart, and give each to a
-    sub-agent. When you know enough, put your answer in \boxed{}.
+    sub-agent. When you know enough, put your answer in \boxed{}, or a table that was asked for in a
+    ```markdown block.
 agent:
   name: wideseek
   tools: [search, access]
@@ -16,6 +17,8 @@ agent:
   max_agents: 100
   max_context: 32000
   search: {url: "http://localhost:8000"}
+reward:
+  name: table
 rollout:
   engine: sglang
   max_new_tokens: 8192

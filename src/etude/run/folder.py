@@ -14,13 +14,14 @@ from typing import Any
 from etude.core import store
 from etude.core.console import say
 from etude.core.errors import InputError
+from etude.data.feedback import FOLDER as FEEDBACK
 
 RUN_FORMAT = 1
 _MARKER = "run.json"
 _CONTENTS = (
     *("checkpoints", "model", "best", "metrics.jsonl", "summary.json", "config.yaml"),
     *("curves.png", "episode.gif", "samples.md", "tensorboard", "wandb", "swanlab", "profile.json"),
-    "traces.html",
+    *("traces.html", FEEDBACK),
 )
 STAGED = (*_CONTENTS, "stages", "stages.json")
 
@@ -43,7 +44,7 @@ def claim(folder: Path, contents: Sequence[str] = _CONTENTS) -> Iterator[None]:
             yield
         except InputError:
             begun = any(iterate_metrics(folder)) or any(folder.glob("stages/*/config.yaml"))
-            if not (was_a_run or begun):
+            if not (was_a_run or begun or (folder / FEEDBACK).exists()):
                 for path in (folder / name for name in (*contents, _MARKER, ".lock")):
                     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):

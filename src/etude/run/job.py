@@ -142,7 +142,7 @@ class Job:
                 "train.epochs counts passes over examples to imitate, which this recipe does not "
                 "make. Set train.steps or train.iterations."
             )
-        if not (train.steps or train.iterations or train.epochs):
+        if not (train.steps or train.iterations or train.epochs or self.task.may_never_end):
             raise InputError("The run has no budget. Set train.steps or train.iterations.")
 
     def require_backend_for(self, ranks: int) -> None:

@@ -21,7 +21,7 @@ from etude.run.tasks.embodied import lineage
 _POSING = ("seed", "env", "data", "reward", "eval")
 _PROMPTING = ("system_prompt", "template", "chat")
 _VIEWING = ("data.cameras", "data.image_size", "env.cameras")
-_SERVING = ("rollout.engine", "rollout.url", "rollout.server")
+_SERVING = ("rollout.engine", "rollout.url", "rollout.server", "serve")
 _FORMATS = ("hf", "adapter")
 
 

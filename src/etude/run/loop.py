@@ -30,10 +30,10 @@ class Budget:
     iterations: int | None
 
     def spent(self, position: Position) -> float:
-        """Return the share of the budget that is used."""
+        """Return the share of the budget that is used. Only a server may have none."""
         if self.iterations:
             return position.iteration / self.iterations
-        return position.steps / self.steps if self.steps else 1.0
+        return position.steps / self.steps if self.steps else 0.0
 
 
 def learning_rate(config: AlgorithmConfig, progress: float, iteration: int) -> float:

@@ -22,7 +22,8 @@ class ProgressDisplay:
         self._recent: dict[str, deque[float]] = {n: deque(maxlen=5) for n in ("reward", "success")}
         self._last_line = -float("inf")
         self._bar: Progress | None = None
-        if sys.stderr.isatty():
+        self._ends = bool(budget.steps or budget.iterations)
+        if sys.stderr.isatty() and self._ends:
             columns = (BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"))
             self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
             self._task = self._bar.add_task("starting", total=1)
@@ -43,15 +44,16 @@ class ProgressDisplay:
         if not (self._bar or spent >= 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES):
             return
         self._last_line = now
-        left = timedelta(seconds=round(max(0, 1 - spent) * seconds / max(gained, 1e-9)))
+        left = timedelta(seconds=round(max(0, 1 - spent) * seconds / gained) if gained else 0)
         speed = steps / seconds
         parts = [f"{name} {sum(v) / len(v):.4g}" for name, v in self._recent.items() if v]
-        text = "  ".join([*parts, f"{speed:,.{0 if speed > 100 else 1}f} steps/s", f"{left} left"])
+        pace = [f"{speed:,.{0 if speed > 100 else 1}f} steps/s", f"{left} left"]
+        text = "  ".join(parts + pace if self._ends else parts)
         if self._bar:
             self._bar.update(self._task, completed=spent, description=text)
         else:
             place = f"iteration {metrics['iteration']}  steps {metrics['steps']:,}"
-            say(f"{min(spent, 1):4.0%}  {place}  {text}")
+            say(f"{min(spent, 1):4.0%}  {place}  {text}" if self._ends else f"{place}  {text}")
 
     def close(self) -> None:
         if self._bar:

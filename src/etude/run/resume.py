@@ -79,6 +79,8 @@ def _changes(old: State, new: State, position: Position) -> Iterator[str]:
 
 
 def _spell(budget: Budget) -> str:
+    if not (budget.steps or budget.iterations):
+        return "unlimited"
     return (
         f"train.steps={budget.steps}" if budget.steps else f"train.iterations={budget.iterations}"
     )

@@ -78,5 +78,8 @@ class Deadline:
         previous = self._mark
         self.restart()
         self._durations.append(self._mark - previous)
-        needed = 1.1 * max(self._durations) + self.save_seconds
+        return self.is_near()
+
+    def is_near(self) -> bool:
+        needed = 1.1 * max(self._durations, default=0) + self.save_seconds
         return self._end is not None and time.monotonic() + needed > self._end

@@ -153,6 +153,11 @@ def tool_of(function: Callable[..., Any]) -> Tool:
     return Tool(name, description, parameters, call)
 
 
+def delegating(function: Callable[..., Any]) -> Tool:
+    """Return a tool that runs sub-agents. It has no time limit, as they have budgets."""
+    return Delegating(**vars(tool_of(function)))
+
+
 def _model_of(name: str, parameters: list[inspect.Parameter]) -> type[pydantic.BaseModel]:
     """The fields go by aliases, as pydantic keeps names such as `json` and `copy` for itself."""
     fields: dict[str, Any] = {

@@ -34,6 +34,7 @@ class Question:
     """As data URLs."""
     seed: int
     config: SamplingConfig
+    stop: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class ServerEngine(Engine):
         tokens = pictures.collapse(request.prompt, self.policy.image_token, len(request.images))
         sight = self.policy.sight
         images = [pictures.data_url(sight, file) for file in request.images] if sight else []
-        question = Question(uuid.uuid4().hex, tokens, images, request.key, config)
+        question = Question(uuid.uuid4().hex, tokens, images, request.key, config, request.stop)
 
         def meanwhile() -> None:
             if aborted.is_set():  # again and again, as an abort can overtake its request

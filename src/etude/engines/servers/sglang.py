@@ -49,6 +49,7 @@ class SGLang(Dialect):
             "top_p": config.top_p,
             "sampling_seed": question.seed,
             "stop_token_ids": self.setup.stop_tokens,
+            "stop": question.stop or None,
             "ignore_eos": False,
         }
         neutral = {"n": 1, "top_k": -1, "min_p": 0.0, "min_new_tokens": 0}

@@ -69,7 +69,9 @@ class VLLM(Dialect):
             "stop_token_ids": self.setup.stop_tokens,
             "ignore_eos": True,  # so that only those stop it
             "logprobs": 0,
-            "detokenize": False,
+            "stop": question.stop,
+            "skip_special_tokens": False,  # as a stop string may be one
+            "detokenize": bool(question.stop),
         }
         neutral = {"n": 1, "top_k": 0, "min_p": 0.0, "min_tokens": 0, "repetition_penalty": 1.0}
         neutral |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}

@@ -43,6 +43,7 @@ class Task(ABC):
     units_key: str
     """The key that says how many units a batch has."""
     usual_epochs: ClassVar[int] = 20
+    may_never_end: ClassVar[bool] = False
     has_epochs = False
     """Whether it learns from a data set, and so can turn `train.epochs` into steps."""
 

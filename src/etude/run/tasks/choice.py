@@ -64,6 +64,11 @@ def _is_embodied(draft: Draft, section: str) -> bool:
 
 def task_class(draft: Draft, algorithm: type[Algorithm] | None = None) -> type[Task]:
     """Otherwise the section that was set first decides, so a stray key is reported as unknown."""
+    if any(key.split(".")[0] == "serve" for key in draft.values):
+        require("transformers", "llm")
+        from etude.run.tasks.language.online import OnlineTask
+
+        return OnlineTask
     steering = getattr(algorithm, "steering", None)
     if steers := steering in ("dsrl", "rl-token", "rlt"):
         draft.values["steering.name"] = steering

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -120,7 +121,7 @@ def _attempt(play: Play, posed: Posed, text: str, reward: Reward | None) -> Atte
 
 def _row(trace: Trace, prompt: list[int], follows: bool) -> dict[str, list[Any]]:
     """Lay an episode's threads end to end, less the `prompt` if the first `follows` it."""
-    row: dict[str, list[Any]] = {"action": [], "logprob": [], "opens": [], "speaker": []}
+    row: dict[str, list[Any]] = defaultdict(list)
     for number, thread in enumerate(trace.threads):
         skipped = len(prompt) if follows and not number else 0
         count = len(thread.tokens) - skipped
@@ -128,10 +129,11 @@ def _row(trace: Trace, prompt: list[int], follows: bool) -> dict[str, list[Any]]
         row["logprob"] += thread.logprobs[skipped:]
         row["opens"] += [not skipped, *[False] * (count - 1)]
         row["speaker"] += [thread.agent] * count
+        row["weight"] += [place >= thread.left_out for place in range(skipped, skipped + count)]
     if not trace.threads:  # a row can't be empty, so it gets a token that weighs nothing
-        row = {"action": [0], "logprob": [0.0], "opens": [False], "speaker": [0]}
+        row = {"action": [0], "logprob": [0.0], "opens": [False], "speaker": [0], "weight": [False]}
     mask = [logprob is not None for logprob in row["logprob"]]
-    weight = [float(sampled and bool(trace.threads)) for sampled in mask]
+    weight = [float(all(both)) for both in zip(mask, row["weight"], strict=True)]
     return row | {"mask": mask, "weight": weight, "logprob": [x or 0.0 for x in row["logprob"]]}
 
 

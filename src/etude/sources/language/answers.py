@@ -10,6 +10,7 @@ from etude.agents.trace import Trace
 from etude.core import timeline
 from etude.data.prompts import Problem
 from etude.engines.interface import Completion, Engine, Request, SamplingConfig
+from etude.engines.stops import Stops
 from etude.policies.language import LanguagePolicy
 from etude.rewards.scorer import Reward, Scorer
 from etude.sources.language.posing import Posed
@@ -44,8 +45,9 @@ class Answerer:
     def __call__(
         self, problems: Sequence[Posed], keys: np.ndarray, config: SamplingConfig
     ) -> list[Attempt]:
+        stops = Stops(self.policy.tokenizer, config.stop)
         requests = [
-            Request(posed.tokens, key, posed.problem.images)
+            Request(posed.tokens, key, posed.problem.images, stops or None, stop=stops.texts)
             for posed, key in zip(problems, keys.tolist(), strict=True)
         ]
         if config.pipeline_stages > 1:
@@ -60,7 +62,7 @@ class Answerer:
             for _ in pending:
                 with timeline.span("generate"):
                     row = rows[next(ended)]
-                texts[row] = self.policy.decode(pending[row].result().tokens)
+                texts[row] = stops.split(self.policy.decode(pending[row].result().tokens))[0]
                 yield texts[row], problems[row].problem
 
         try:

@@ -12,6 +12,22 @@ from etude.sources.divisible import Divisible, Records, State
 from etude.sources.language.posing import Deck
 
 
+def token_rows(
+    prompts: Sequence[Sequence[int]],
+    images: Sequence[Sequence[bytes]],
+    actions: Sequence[Sequence[int]],
+) -> Batch:
+    """There are equally many actions for each prompt."""
+    size, (tokens, length) = len(actions) // len(prompts), table(actions)
+    prompt = torch.arange(len(prompts)).repeat_interleave(size)
+    return {
+        "obs": {"prompts": shared_prompts(prompts, images), "prompt": prompt, "length": length},
+        "action": tokens,
+        # From lengths, never from the pad token, which may be the end token.
+        "weight": (torch.arange(tokens.shape[1]) < length[:, None]).float(),
+    }
+
+
 class GroupSource(Divisible):
     """Goes through a deck. Its place is one counter, the number of groups in the batches so far."""
 
@@ -27,15 +43,9 @@ class GroupSource(Divisible):
         actions: Sequence[Sequence[int]],
         version: int,
     ) -> Batch:
-        """Return the keys that every batch has. There are equally many actions for each prompt."""
-        size, (tokens, length) = len(actions) // len(prompts), table(actions)
-        prompt = torch.arange(len(prompts)).repeat_interleave(size)
-        return {
-            "obs": {"prompts": shared_prompts(prompts, images), "prompt": prompt, "length": length},
-            "action": tokens,
-            # From lengths, never from the pad token, which may be the end token.
-            "weight": (torch.arange(tokens.shape[1]) < length[:, None]).float(),
-        } | self._ids(prompt, version)
+        """Return the keys that every batch has."""
+        batch = token_rows(prompts, images, actions)
+        return batch | self._ids(batch["obs"]["prompt"], version)
 
     def _ids(self, prompt: torch.Tensor, version: int) -> Batch:
         first, size = self.clock + self.units.start, len(prompt) // (int(prompt[-1]) + 1)

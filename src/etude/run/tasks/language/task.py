@@ -16,6 +16,7 @@ from etude.data import prompts
 from etude.engines.builtin import BuiltinEngine
 from etude.engines.choice import build_engine
 from etude.engines.interface import Request, SamplingConfig
+from etude.engines.stops import Stops
 from etude.policies.language import LanguagePolicy
 from etude.rewards.scorer import Failures, Scorer
 from etude.run.samples import write_samples
@@ -69,10 +70,14 @@ class LanguageTask(Task):
         self.failures = Failures(recipe.reward)
 
     def require_coherent(self) -> None:
+        for message in (message for message, holds in self._refusals().items() if holds):
+            raise InputError(message)
+
+    def _refusals(self) -> dict[str, Any]:
         recipe, algorithm = self.recipe, self.recipe.algorithm
         name, samples = f"algorithm.name={algorithm.name}", isinstance(algorithm, GroupConfig)
         known = samples or self.has_epochs or type(algorithm) is AlgorithmConfig
-        refusals = {
+        return {
             f"{name} does not fit this recipe, as its Config does not derive from GroupConfig. "
             "Prompts go with `grpo`, environments with `ppo`, chunks of actions with `vla-ppo`.": (
                 not known or isinstance(algorithm, LabellingConfig)
@@ -87,8 +92,6 @@ class LanguageTask(Task):
             f"eval.samples={recipe.eval.samples} at eval.temperature=0 would all be alike. Set "
             "that temperature above 0.": recipe.eval.samples > 1 and not recipe.eval.temperature,
         }
-        for message in (message for message, holds in refusals.items() if holds):
-            raise InputError(message)
 
     def units(self) -> int:
         algorithm = self.recipe.algorithm
@@ -192,9 +195,10 @@ class LanguageTask(Task):
             )
         config = self.sampling(0.0 if deterministic else self.recipe.rollout.temperature)
         key = 0 if deterministic else int(torch.randint(2**62, ()))
-        request = Request(posed.tokens, key, posed.problem.images)
+        stops = Stops(self.policy.tokenizer, config.stop)
+        request = Request(posed.tokens, key, posed.problem.images, stops or None)
         (completion,) = BuiltinEngine(self.policy, self.runtime).generate([request], config)
-        return str(self.policy.decode(completion.tokens))
+        return stops.split(self.policy.decode(completion.tokens))[0]
 
     def sampling(self, temperature: float) -> SamplingConfig:
         config: SamplingConfig = self.recipe.rollout.model_copy(update={"temperature": temperature})
