@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
-.PHONY: test-servers benchmark benchmark-cluster learning learning-vla learning-llm
+.PHONY: test-sims test-servers benchmark benchmark-cluster learning learning-vla learning-llm
 .PHONY: learning-off-policy
 install: .venv/has-dev
 
@@ -41,7 +41,7 @@ bytecode: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests/support
 
 test: bytecode
-	$(PYTEST) -m 'not extras and not ray and not lerobot and not servers'
+	$(PYTEST) -m 'not extras and not ray and not lerobot and not servers and not sims'
 
 test-extras: bytecode
 	$(PYTEST) -m '$(EXTRA_TESTS)'
@@ -87,6 +87,10 @@ LINK_SHIMS = ln -sf "$(CURDIR)/tests/support/cpu_servers.py" \
 test-servers: bytecode .venv-vllm/ready .venv-sglang/ready
 	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
 	tests/support/isolated $(BIN)/pytest -q -m servers
+
+# Each simulator is installed on first use, by `etude doctor --install`. SIMS=libero takes one.
+test-sims: bytecode
+	$(BIN)/pytest -q -m sims -k '$(SIMS)'
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

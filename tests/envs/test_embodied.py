@@ -11,9 +11,9 @@ import etude
 from etude.core.embodiment import unpack_texts
 from etude.core.errors import InputError
 from etude.envs.embodied.factory import SceneConfig, SceneFactory
-from etude.envs.embodied.metaworld import MetaWorld
-from etude.envs.embodied.metaworld_tasks import INSTRUCTIONS
+from etude.envs.embodied.simulated import Simulated
 from etude.envs.embodied.tabletop import Tabletop
+from etude.sims.metaworld_tasks import INSTRUCTIONS
 
 THREE = "metaworld/drawer-open-v3,plate-slide-v3,reach-v3"
 
@@ -134,13 +134,14 @@ def test_a_metaworld_episode_is_the_benchmarks_own_whatever_came_before(task):
     from metaworld.env_dict import ALL_V3_ENVIRONMENTS
     from metaworld.types import Task
 
-    scenes, row = MetaWorld([task], 1, reward="dense"), np.zeros(1, int)
+    config = SceneConfig(id=f"metaworld/{task}", kwargs={"reward": "dense"})
+    scenes, row = Simulated(config, 1), np.zeros(1, int)
     actions = np.random.default_rng(0).uniform(-1, 1, (1, 8, 4)).astype(np.float32)
     for seed in (5, 6):
         first = scenes.start(row, row + seed, row)["obs"]["state"][0]
         report = scenes.run(row, actions)
 
-    ours, base = scenes._busy[0][1], ALL_V3_ENVIRONMENTS[task]
+    ours, base = scenes.simulator.busy[0][1].env, ALL_V3_ENVIRONMENTS[task]
     env = type("Plain", (base,), {"reset_mocap_welds": type(ours).reset_mocap_welds})()
     start = {"env_cls": base, "rand_vec": ours._last_rand_vec, "partially_observable": False}
     env.set_task(Task(task, pickle.dumps(start)))

@@ -187,8 +187,17 @@ def plot(
 
 
 @app.command()
-def doctor() -> None:
+def doctor(
+    install: Annotated[str | None, typer.Option(help="A simulator to install, apart.")] = None,
+    python: Annotated[str | None, typer.Option(help="The Python to install it with.")] = None,
+) -> None:
     """Show what is installed and what works here, and how to get the rest."""
+    if install:
+        from etude.cli.simulators import install_simulator
+
+        return show(install_simulator(install, python))
+    if python:
+        raise InputError("--python goes with --install NAME.")
     from etude.cli.doctor import report
 
     show(report())

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -30,11 +31,11 @@ def _is_json(value: Any) -> bool:
 
 
 class EnvConfig(Config):
-    free = ("workers",)
-    added_keys = ("sparse",)
+    free = ("workers", "python", "url")
+    added_keys = ("sparse", "states")
 
     id: str | None = None
-    """A Gymnasium id, metaworld/TASK, a registered name, or module:Class."""
+    """A Gymnasium id, SIMULATOR/TASK[,TASK...], a registered name, or module:Class."""
     kwargs: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
     """Arguments of the environment's constructor."""
     max_episode_steps: int | None = Field(None, ge=1)
@@ -47,6 +48,26 @@ class EnvConfig(Config):
     """Processes that step them; 0 is this one. In EnvPool: threads, and 0 is one per core."""
     engine: Literal["auto", "gymnasium", "envpool"] = "auto"
     """auto takes EnvPool for MetaWorld and, if installed, for Hopper, HalfCheetah and Walker2d."""
+
+    states: Literal["random", "official"] = "random"
+    """Where training episodes start: at random, or in the benchmark's states for evaluation."""
+    python: str | None = None
+    """The Python that has the simulator; null is this one, or else that of `etude doctor`."""
+    url: str | None = None
+    """The HOST:PORT of another machine that serves the simulator."""
+
+    @field_validator("python")
+    @classmethod
+    def _from_anywhere(cls, path: str | None) -> str | None:
+        return os.path.abspath(os.path.expanduser(path)) if path and os.sep in path else path
+
+    def require_no_simulator_keys(self) -> None:
+        for name in ("python", "url", "states"):
+            if getattr(self, name) not in (None, "random"):
+                raise InputError(
+                    f"env.{name} is for the simulators that `etude doctor` lists, through their "
+                    f"own packages, and not for {self.id}. Leave it unset."
+                )
 
     @field_validator("kwargs")
     @classmethod

@@ -17,10 +17,10 @@ from etude.core.errors import install_hint
 from etude.envs import pool
 from etude.envs.factory import EnvFactory
 from etude.envs.workers import pack, unpack, without_a_screen
+from etude.sims.graphics import OPENGL_HINT
 
 _FRAMES = 50
 _TIME_LIMIT = 120
-OPENGL_HINT = "Install EGL and Mesa, on Debian with `apt install libegl1 libgl1-mesa-dri`."
 
 
 def write_gif(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -> str | None:

@@ -26,6 +26,7 @@ from etude.core import partition
 from etude.core.errors import EtudeError, InputError, first_line
 from etude.envs.base import EpisodeSeeds
 from etude.envs.stepper import Stepper, make_arrays
+from etude.sims.graphics import opengl_kind
 
 
 class WorkerError(RuntimeError):
@@ -59,8 +60,8 @@ def _shared_arrays(descriptor: int, *shape: Any) -> dict[str, Any]:
 
 def without_a_screen() -> dict[str, str]:
     """Return the variables with which simulators draw into memory."""
-    headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
-    return {"SDL_VIDEODRIVER": "dummy"} | ({"MUJOCO_GL": "egl"} if headless else {})
+    kind = opengl_kind()
+    return {"SDL_VIDEODRIVER": "dummy"} | ({} if kind == "" else {"MUJOCO_GL": kind or "egl"})
 
 
 class Worker:

@@ -13,13 +13,13 @@ from pydantic import Field
 from etude.core import partition, timeline
 from etude.core.embodiment import renamed
 from etude.core.errors import EtudeError, InputError, suggest
-from etude.envs import pool
 from etude.envs.embodied.gym_scenes import GymScenes
-from etude.envs.embodied.metaworld import MetaWorld
 from etude.envs.embodied.scenes import Report, Scenes, Slots, World
+from etude.envs.embodied.simulated import Simulated
 from etude.envs.embodied.spread import Spread
 from etude.envs.embodied.tabletop import Tabletop
 from etude.envs.factory import EnvConfig, EnvMaker
+from etude.envs.simulators import is_simulator
 from etude.envs.workers import Worker
 
 TABLETOP = "tabletop"
@@ -28,7 +28,7 @@ _FRAMES = 40
 
 class SceneConfig(EnvConfig):
     id: str | None = None
-    """tabletop, metaworld/TASK[,TASK...], a Gymnasium id, a registered name, or module:Class."""
+    """tabletop, SIMULATOR/TASK[,TASK...], a Gymnasium id, a registered name, or module:Class."""
     workers: int = Field(0, ge=0)
     """Processes that step them; 0 is this one."""
     engine: Literal["auto", "gymnasium"] = "auto"
@@ -42,32 +42,38 @@ class SceneFactory:
 
     def __init__(self, config: SceneConfig, given: Any = None) -> None:
         self.config, self.id = config, config.id or ""
-        built_in = given is None and (self.id == TABLETOP or pool.is_metaworld(self.id))
+        built_in = given is None and (self.id == TABLETOP or is_simulator(self.id))
         if built_in and config.sparse and config.kwargs.get("reward") == "dense":
             raise InputError("env.sparse=true contradicts env.kwargs.reward=dense. Remove one.")
         self._gym = None if built_in else EnvMaker(config, given)
-        with contextlib.closing(self._simulator(1)) as probe:
+        with contextlib.closing(self.simulator(1)) as probe:
             cameras = renamed(probe.embodiment.cameras, config.cameras, "env.cameras")
             embodiment = replace(probe.embodiment, cameras=cameras)
-            self.world = World(self.id, embodiment, probe.tasks, probe.has_expert)
+            stated = probe.has_expert, probe.limits, list(probe.official)
+            self.world = World(self.id, embodiment, probe.tasks, *stated)
 
     @property
     def maker(self) -> Any:
         return self._gym and self._gym.maker
 
-    def _simulator(self, count: int, *, render: bool = False) -> Scenes:
+    def simulator(self, count: int, *, render: bool = False) -> Scenes:
+        scenes: Scenes
         if self._gym is not None:
-            return GymScenes(functools.partial(self._gym.single, render=render), self.id, count)
-        tasks = [task.strip() for task in self.id[len(pool.METAWORLD) :].split(",")]
-        build: Any = Tabletop if self.id == TABLETOP else functools.partial(MetaWorld, tasks)
-        known = list(inspect.signature(build).parameters)[1:]
-        for name in self.config.kwargs.keys() - set(known):
-            raise InputError(f"env.kwargs: {self.id} has no '{name}'. {suggest(name, known)}")
-        return build(count, **self.config.kwargs)
+            scenes = GymScenes(functools.partial(self._gym.single, render=render), self.id, count)
+        elif self.id != TABLETOP:
+            return Simulated(self.config, count)
+        else:
+            self.config.require_no_simulator_keys()
+            known = list(inspect.signature(Tabletop).parameters)[1:]
+            for name in self.config.kwargs.keys() - set(known):
+                raise InputError(f"env.kwargs: {self.id} has no '{name}'. {suggest(name, known)}")
+            scenes = Tabletop(count, **self.config.kwargs)
+        scenes.limit = self.config.max_episode_steps or scenes.limit
+        return scenes
 
     def scenes(self, count: int, advises: bool = False, render: bool = False) -> "Served":
-        scenes = self._simulator(count, render=render)
-        scenes.limit, scenes.advises = self.config.max_episode_steps or scenes.limit, advises
+        scenes = self.simulator(count, render=render)
+        scenes.advises = advises
         return Served(scenes, self.config.cameras)
 
     def slots(self, count: int, advises: bool = False) -> Slots:

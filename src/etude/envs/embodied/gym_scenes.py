@@ -95,6 +95,7 @@ class GymScenes(Scenes):
         if not self.tasks:
             raise InputError(f"{name} has an empty list of tasks. Name one, or remove it.")
         self.has_expert = first.has_wrapper_attr("expert")
+        self.rise, self.grip = first.metadata.get("rise"), first.metadata.get("grip")
         self._obs: list[Any] = [None] * count
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> None:

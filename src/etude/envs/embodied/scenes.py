@@ -5,7 +5,7 @@ start alike, an episode can end inside a chunk, and only the frames that a polic
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,6 +26,8 @@ class World:
     embodiment: Embodiment
     tasks: list[str]
     has_expert: bool
+    limits: list[int]
+    official: list[int]
 
 
 class Slots(Protocol):
@@ -45,11 +47,20 @@ class Scenes(ABC):
     limit: int
     """The steps after which an episode is truncated."""
     has_expert = False
+    official: Sequence[int] = ()
+    """How many official initial states each task has. Seed ~k starts the kth."""
+    rise: Any = None
+    grip: Any = None
+    """What the conformance checks try, as in `etude.sims.base.Facts`."""
     advises = False
     """Whether each report holds the expert's next action, as `advice`."""
 
     def __init__(self, count: int) -> None:
         self._steps = np.zeros(count, np.int64)
+
+    @property
+    def limits(self) -> list[int]:
+        return [self.limit] * len(self.tasks)
 
     @abstractmethod
     def reset(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> None:

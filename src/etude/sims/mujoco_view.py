@@ -1,34 +1,33 @@
 """Draws MuJoCo scenes without a window, and without what is slow in software."""
 
+from __future__ import annotations
+
 import importlib
-import os
-import sys
 from typing import Any
 
-import mujoco
 import numpy as np
 
-from etude.core.errors import EtudeError, first_line
-from etude.envs.render import OPENGL_HINT
+from .base import SimError
+from .graphics import OPENGL_HINT, use_opengl
 
 
 class View:
     def __init__(self, size: int) -> None:
-        self.size = size
-        headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
-        kind = os.environ.get("MUJOCO_GL") or ("egl" if headless else "")
+        self.size, kind = size, use_opengl()
+        mujoco = self._mujoco = importlib.import_module("mujoco")
         try:  # by name, as mujoco may have been imported with another choice
             home = importlib.import_module(f"mujoco.{kind}") if kind else mujoco
             self._gl = home.GLContext(size, size)
         except Exception as error:
-            raise EtudeError(
-                f"Cameras need OpenGL, which fails here ({first_line(error)}). {OPENGL_HINT}"
+            raise SimError(
+                f"Cameras need OpenGL, which fails here ({error}). {OPENGL_HINT}"
             ) from None
         self._kinds: dict[str, tuple[Any, Any]] = {}
         self._options, self._camera = mujoco.MjvOption(), mujoco.MjvCamera()
         self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
 
     def _prepared(self, model: Any) -> tuple[Any, Any]:
+        mujoco = self._mujoco
         model.vis.global_.offwidth = model.vis.global_.offheight = self.size
         model.vis.quality.offsamples = model.vis.quality.shadowsize = 0
         scene = mujoco.MjvScene(model, 1000)
@@ -39,6 +38,7 @@ class View:
 
     def draw(self, kind: str, model: Any, data: Any, camera: str) -> np.ndarray:
         """Return [size, size, 3], top row first. Models of one `kind` have the same meshes."""
+        mujoco = self._mujoco
         self._gl.make_current()
         if kind not in self._kinds:
             self._kinds[kind] = self._prepared(model)

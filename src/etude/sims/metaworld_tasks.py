@@ -1,4 +1,4 @@
-"""An instruction for each of MetaWorld's 50 tasks."""
+"""An instruction for each of MetaWorld's 50 tasks, and its suites."""
 
 INSTRUCTIONS = {
     "assembly-v3": "slip the ring over the peg",
@@ -51,4 +51,11 @@ INSTRUCTIONS = {
     "sweep-v3": "sweep the block to the edge of the table",
     "window-close-v3": "slide the window shut",
     "window-open-v3": "slide the window open",
+}
+_MT10 = (
+    "reach push pick-place door-open drawer-open drawer-close button-press-topdown peg-insert-side"
+)
+SUITES = {
+    "MT10": [f"{task}-v3" for task in (*_MT10.split(), "window-open", "window-close")],
+    "MT50": list(INSTRUCTIONS),
 }

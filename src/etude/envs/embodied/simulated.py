@@ -1,0 +1,54 @@
+"""An adapter of `etude.sims` as scenes."""
+
+from typing import Any
+
+import numpy as np
+
+from etude.core.embodiment import Embodiment, Observation, pack_texts
+from etude.envs.embodied.scenes import Scenes, Stepped
+from etude.envs.factory import EnvConfig
+from etude.envs.simulators import Rules, open_simulator, refusals
+
+
+class Simulated(Scenes):
+    limit = 2**62  # each task has its own
+
+    def __init__(self, config: EnvConfig, count: int) -> None:
+        super().__init__(count)
+        self.simulator = open_simulator(config, count)
+        facts = self.simulator.facts
+        self.embodiment, self.tasks = Embodiment(**facts.body), facts.tasks
+        self.has_expert, self.official = facts.has_expert, facts.official
+        self.rise, self.grip = facts.rise, facts.grip
+        try:
+            self._rules = Rules(config, facts, count)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def limits(self) -> list[int]:
+        return self._rules.limits
+
+    def reset(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> None:
+        with refusals():
+            self.simulator.reset(rows, self._rules.begin(rows, seeds, tasks), tasks)
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Stepped:
+        stepped: Any = self._rules.apply(rows, self.simulator.step(rows, actions))
+        return stepped
+
+    def observe(self, rows: np.ndarray) -> Observation:
+        with refusals():
+            seen = self.simulator.observe(rows)
+        return seen | {"instruction": pack_texts(seen["instruction"])}
+
+    def advise(self, rows: np.ndarray) -> np.ndarray:
+        return self.simulator.advise(rows)
+
+    def draw(self, rows: np.ndarray) -> np.ndarray:
+        with refusals():
+            return self.simulator.draw(rows)
+
+    def close(self) -> None:
+        self.simulator.close()
