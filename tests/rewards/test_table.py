@@ -42,6 +42,11 @@ def test_rows_are_joined_on_the_columns_that_the_problem_names():
         score(renamed, row={"unique_columns": "Peeple"})
 
 
+def test_a_first_column_that_repeats_is_not_the_only_key():
+    years = "Year|Team|Goals\n-|-|-\n2020|p|1\n2020|q|2\n2020|r|3"
+    assert score(years.partition("\n2020|q")[0], years).total == 0.5
+
+
 def test_an_answer_that_is_no_table_is_one_cell():
     assert [score(f"\\boxed{{{said}}}", ["Oru", "Ur"]).total for said in ("ur", "Tam")] == [1, 0]
 

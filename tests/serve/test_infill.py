@@ -1,9 +1,16 @@
+import asyncio
+from types import SimpleNamespace
+
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support.agents import chat_policy
+from tokenizers import Tokenizer, decoders, models, normalizers
 
+from etude.engines.interface import SamplingConfig
 from etude.engines.stops import Stops
+from etude.serve.completions import _Body, _Suggestion
 from etude.serve.infill import SPELLINGS, Infill, read_gap
 
 
@@ -44,3 +51,30 @@ def test_no_streamed_text_is_taken_back_by_a_stop_string(text, texts):
         if stops.split(text[:end])[1]:
             break
         assert final.startswith(stops.certain(text[:end]))
+
+
+@pytest.mark.parametrize("said", ["\nx", "字 x", " 中文字"])
+def test_a_tokeniser_that_falls_back_to_bytes_streams_whole_characters(said):
+    words = ["<unk>", "▁", "x", "#", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(models.BPE({w: i for i, w in enumerate(words)}, [], byte_fallback=True))
+    core.normalizer = normalizers.Replace(" ", "▁")
+    steps = (
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1),
+    )
+    core.decoder = decoders.Sequence(list(steps))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    route = SimpleNamespace(tokenizer=tokenizer, infill=Infill(tokenizer, 99), endings=set())
+    route.sampling, route.keys = SamplingConfig(), iter([0])
+    tokens = tokenizer.encode(said + "文")[:-1]
+
+    async def streamed():
+        suggestion = _Suggestion(route, _Body(prompt="# 中文"))
+        for count in range(1, len(tokens) + 1):
+            suggestion.order.request.ends(tokens[:count])
+        return suggestion._sent, suggestion._text(tokens)[0], suggestion._ends
+
+    sent, text, ends = asyncio.run(streamed())
+    assert sent == text == said and ends == sorted(ends) and len(ends) == len(tokens)

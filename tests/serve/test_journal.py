@@ -74,6 +74,23 @@ def test_a_completion_is_judged_once_but_may_be_accepted_late(journal):
     assert collect(journal)[0]["reward"].tolist() == [1]
 
 
+def test_a_verdict_is_not_given_to_a_completion_that_merely_holds_its_text(journal):
+    shown = {"prompt": "<p>y =<s>", "completion": "None"}
+    serve(journal, "a", pieces=["None"]), journal.add_verdict(Verdict(False, "1", **shown))
+    serve(journal, "b", pieces=["f() or ", "None"]), serve(journal, "c", pieces=["None", " or 1"])
+    assert journal.add_verdict(Verdict(True, "2", **shown)) == "submitted"
+    batch, _ = collect(journal)
+    assert (batch["reward"].tolist(), batch["action"].tolist()) == ([1], [[1]])
+
+
+def test_lines_that_an_editor_filters_out_and_a_verdict_that_came_too_early(journal):
+    verdict = Verdict(True, "1", "<p>y =<s>", None, "x = 1\ny = 2")
+    assert [journal.add_verdict(verdict) for _ in range(2)] == ["unknown", "duplicate"]
+    serve(journal, pieces=["```py\n", "x = 1", "\n  #\n", "y = 2", "\n", "z"])
+    assert [journal.add_verdict(verdict) for _ in range(2)] == ["submitted", "duplicate"]
+    assert collect(journal)[0]["obs"]["length"].tolist() == [5]
+
+
 def test_equal_completions_each_get_their_feedback(journal):
     serve(journal, "a", version=1), serve(journal, "b", version=4)
     for name in "12":

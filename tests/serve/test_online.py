@@ -182,6 +182,18 @@ def test_a_failing_engine_answers_and_stops_the_run(serving):
         assert isinstance(editor.running.exception(), NonFiniteError)
 
 
+def test_typing_along_finds_a_completion_that_is_still_open_and_an_idle_server_saves(serving):
+    keys = {"rollout.max_new_tokens": 300, "algorithm.prompts": 2, "train.checkpoint_every": "1s"}
+    with serving(keys | {"rollout.top_p": 0.1}) as editor:
+        for prefix in ("x ab", "y ab"):
+            with editor.send("/v1/completions", {"prompt": prefix, "stream": True}) as stream:
+                events = (json.loads(line[6:]) for line in stream if line.strip())
+                text = "".join(event["choices"][0]["text"] for event in itertools.islice(events, 5))
+                shown = {"prompt": "?", "prefix": prefix + text[:2], "completion": text[2:]}
+                assert editor.report(shown, prefix < "y")["status"] == "submitted"
+        until(Path("run/checkpoints/00000001").exists)
+
+
 def test_an_idle_server_keeps_its_time_limit(tiny_model):
     assert cli("serve", tiny_model, *words(KEYS), "train.max_time=1s") == 75
 
@@ -192,6 +204,7 @@ def test_an_idle_server_keeps_its_time_limit(tiny_model):
         ("serve.host=0.0.0.0", "Put a token in ETUDE_SERVE_TOKEN"),
         ("serve.port=TAKEN", "Choose another host or port"),
         ("algorithm.group_size=4", "Use reinforce++ or ppo"),
+        ("algorithm.prompts=1", "2 or more"),
         ("rollout.temperature=0", "tries nothing new"),
         ("train.max_staleness=1", "however late"),
         ("backend.name=fsdp", "one process"),

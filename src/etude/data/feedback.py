@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import sqlite3
 import threading
 import time
@@ -19,6 +20,7 @@ FOLDER, FORMAT = "editor-feedback", 1
 TAIL = 256
 """How many characters before the cursor are kept, to know the place by."""
 _CANDIDATES = 64
+_FILTERED = r"(?:(?:[^\w\n]*+|```\w++)\n)*?[^\S\n]*"  # blank lines, empty comments and fences
 _SCHEMA = """
 CREATE TABLE about (id TEXT NOT NULL, vocabulary TEXT NOT NULL);
 CREATE TABLE served (
@@ -141,11 +143,12 @@ class Journal:
     def add_verdict(self, verdict: Verdict) -> Outcome:
         """Keep it, unless it is a duplicate. It is `unknown` if no completion fits it."""
         with self._transaction() as db:
-            query = "SELECT served, shown, accepted FROM feedback WHERE id = ?"
+            query = "SELECT served, shown, accepted FROM feedback WHERE id = ? ORDER BY served DESC"
             earlier = db.execute(query, (verdict.id,)).fetchall()
-            if any(accepted >= verdict.accepted for *_, accepted in earlier):
+            placed = earlier and earlier[0][0] is not None
+            served, shown = earlier[0][:2] if placed else _meant(db, verdict) or (None, None)
+            if served is None and any(accepted >= verdict.accepted for *_, accepted in earlier):
                 return "duplicate"
-            served, shown = earlier[0][:2] if earlier else _meant(db, verdict) or (None, None)
             query = "SELECT 1 FROM feedback WHERE served = ? AND accepted >= ?"
             if db.execute(query, (served, verdict.accepted)).fetchone():
                 return "duplicate"
@@ -188,28 +191,38 @@ def _meant(db: sqlite3.Connection, verdict: Verdict) -> tuple[int, int] | None:
     An editor trims what it shows. It also goes on showing the rest of a completion whose start
     the user has typed, and then reports a prompt that was never sent.
     """
-    said, columns = (verdict.completion or "").strip(), "SELECT number, tail, text, judged"
-    if row := db.execute(f"{columns} FROM served WHERE id = ?", (verdict.id,)).fetchone():
-        return row[0], row[2].index(said) + len(said) if said and said in row[2] else len(row[2])
-    if verdict.completion is None:
+    said, query = verdict.completion, "SELECT number, tail, text, judged FROM served"
+    if row := db.execute(f"{query} WHERE id = ?", (verdict.id,)).fetchone():
+        return row[0], _shown(row[2], said or "") or len(row[2])
+    if said is None:
         return None
-    query, newest = f"{columns} FROM served", f"ORDER BY number DESC LIMIT {_CANDIDATES}"
+    newest = f"ORDER BY number DESC LIMIT {_CANDIDATES}"
     asked = db.execute(f"{query} WHERE digest = ? {newest}", (_digest(verdict.prompt or ""),))
-    found = [
-        (judged, text.strip() != said, text.index(said), -number, text.index(said) + len(said))
-        for number, _, text, judged in asked
-        if said in text and (said or not text.partition("\n")[0].strip())
-    ]
-    if not found and said and verdict.prefix:
-        whole = (verdict.prefix + verdict.completion).rstrip()
-        found = [
-            (judged, False, 0, -number, end)
-            for number, tail, text, judged in db.execute(f"{query} {newest}")
-            for end in _ends(text, said)
-            if whole.endswith(tail + text[:end])
+    starts = [(row, 0) for row in asked]
+    if not any(_shown(row[2], said) is not None for row, _ in starts) and said.strip():
+        starts = [
+            (row, typed)
+            for row in db.execute(f"{query} {newest}")
+            for typed in range(len(row[2]))
+            if row[1] and (verdict.prefix or "").endswith(row[1] + row[2][:typed])
         ]
-    return (-min(found)[3], min(found)[4]) if found else None
+    # Of several, take one whose line ends there, then one without a verdict, then the newest.
+    found = [
+        (bool(text[typed + end :].partition("\n")[0].strip()), judged, -number, typed + end)
+        for (number, _, text, judged), typed in starts
+        if (end := _shown(text[typed:], said)) is not None
+    ]
+    return (-min(found)[2], min(found)[3]) if found else None
 
 
-def _ends(text: str, part: str) -> list[int]:
-    return [i + len(part) for i in range(len(text)) if text.startswith(part, i)]
+def _shown(text: str, said: str) -> int | None:
+    """Return where `said` ends in a text that begins with it, but for what editors filter out."""
+    lines = [re.escape(line.strip()) for line in said.splitlines() if line.strip()]
+    if not lines:
+        return None if text.partition("\n")[0].strip() else 0
+    end = 0
+    for line in lines:
+        if not (match := re.compile(_FILTERED + line).match(text, end)):
+            return None
+        end = match.end()
+    return end

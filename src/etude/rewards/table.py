@@ -53,7 +53,9 @@ def _is_rule(line: str) -> bool:
 
 
 def _keys(problem: Problem, wanted: Table) -> list[str]:
-    named = problem.row.get(KEYS) or wanted.columns[:1]
+    firsts = (wanted.columns[:count] for count in range(1, len(wanted.columns)))
+    distinct = (some for some in firsts if len(wanted.by(some)) == len(wanted.rows))
+    named = problem.row.get(KEYS) or next(distinct, wanted.columns)
     keys = [_column(str(key)) for key in (named if isinstance(named, list) else [named])]
     for key in (key for key in keys if key not in wanted.columns):
         raise InputError(

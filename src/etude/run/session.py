@@ -163,8 +163,9 @@ class Session:
                 say(f"Open {self.folder / 'profile.json'} in Perfetto to see the timeline.")
             if self.out_of_time or self.signals.received:
                 why = "Out of time" if self.out_of_time else "Stopped"
-                saved = f"saved after iteration {self.position.iteration}"
-                say(f"{why}, and {saved}. The same command resumes.")
+                done = self.position.iteration
+                saved = f", and saved after iteration {done}" if done else " before any iteration"
+                say(f"{why}{saved}. The same command resumes.")
 
     def _between(self, metrics: Metrics) -> bool:
         """Validate, call back, log and save. Return whether to stop."""
@@ -183,16 +184,19 @@ class Session:
         for sink in self._sinks:
             sink.log(line | vars(self.position))
 
-        every = recipe.train.checkpoint_every
+        self.save_if_due()
+        self._stopped_after = self.position.iteration if asked_to_stop else None
+        self.out_of_time = self.deadline.would_overrun() and not (finished or asked_to_stop)
+        return asked_to_stop or self.out_of_time or self.signals.received is not None
+
+    def save_if_due(self) -> None:
+        every = self.job.recipe.train.checkpoint_every
         if isinstance(every, int):
             due = self.position.iteration % every == 0
         else:
             due = time.monotonic() - self._saved_at >= seconds(every)
         if due:
             self._save()
-        self._stopped_after = self.position.iteration if asked_to_stop else None
-        self.out_of_time = self.deadline.would_overrun() and not (finished or asked_to_stop)
-        return asked_to_stop or self.out_of_time or self.signals.received is not None
 
     def _validate(self) -> Metrics:
         summary, best = self.trainer.evaluate("validation").summary(), self.record["best"]

@@ -14,12 +14,13 @@ from etude.core import seeds
 from etude.core.console import warn
 from etude.core.errors import EtudeError
 from etude.core.serving import BUSY, error_body, read_json
-from etude.data.feedback import Journal, Sample
+from etude.data.feedback import TAIL, Journal, Sample, Verdict
 from etude.engines import interface as engines
 from etude.engines.stops import Stops, spelt
 from etude.serve.completer import Completer, Order
 from etude.serve.infill import Infill, read_gap
 
+_BROKEN = "\ufffd"
 _CONTEXT = 4  # tokens before a completion, without which some tokenisers drop its first space
 
 
@@ -44,15 +45,27 @@ class _Suggestion:
         self.order = Order(request, sampling.model_copy(update={"max_new_tokens": most}))
         self.pieces: asyncio.Queue[str | None] = asyncio.Queue()
         self._loop, self._sent = asyncio.get_running_loop(), ""
-        self._before = spelt(route.tokenizer, self._read[-_CONTEXT:])
+        contexts = [self._read[-count:] for count in range(_CONTEXT, 2 * _CONTEXT)]
+        whole = (some for some in contexts if _BROKEN not in spelt(route.tokenizer, some))
+        self._context = next(whole, contexts[0])
+        self._before = spelt(route.tokenizer, self._context)
         self._ends: list[int] = []
+
+    def _spelt(self, tokens: list[int]) -> str:
+        """Leave out half of a character, which some tokenisers let spoil those before it."""
+        for count in range(len(tokens), max(-1, len(tokens) - _CONTEXT), -1):
+            if not (text := spelt(self._route.tokenizer, self._context + tokens[:count])).endswith(
+                _BROKEN
+            ):
+                break
+        return text[len(self._before) :]
 
     def _text(self, tokens: list[int]) -> tuple[str, bool]:
         """Return what the tokens say before any stop string, and whether they have stopped."""
         code = list(itertools.takewhile(lambda t: t not in self._route.endings, tokens))
-        whole = spelt(self._route.tokenizer, self._read[-_CONTEXT:] + code)
-        text, met = self._stops.split(whole.removeprefix(self._before))
-        self._ends[len(tokens) - 1 :] = [len(whole) - len(self._before)] if tokens else []
+        text, met = self._stops.split(whole := self._spelt(code))
+        if len(self._ends) < len(tokens):
+            self._ends.append(max([len(whole), *self._ends[-1:]]))
         return text, bool(met) or len(code) < len(tokens)
 
     def _grown(self, tokens: list[int]) -> bool:
@@ -67,7 +80,8 @@ class _Suggestion:
         try:
             done = await asyncio.wrap_future(self.order.done)
             text, version = self._text(done.tokens)[0], self.order.version
-            if done.tokens and (self.body.stream or not done.aborted):
+            was_seen = done.tokens and (self.body.stream or not done.aborted)
+            if was_seen and self.order.config.temperature:  # the likeliest is no sample
                 sample = Sample(
                     self._read, done.tokens, done.logprobs, self._ends, version, done.finished
                 )
@@ -77,6 +91,11 @@ class _Suggestion:
             return text, done
         finally:
             self.pieces.put_nowait(None)
+
+    def may_be(self, verdict: Verdict) -> bool:
+        same = verdict.prompt == self.prompt or verdict.id == self.head["id"]
+        typed_along = verdict.prefix and self._gap.prefix[-TAIL:] in verdict.prefix
+        return same or bool(typed_along and (verdict.completion or "").strip()[:1] in self._sent)
 
     def chunk(self, text: str, done: engines.Completion | None = None) -> api.Json:
         reason = done and ("stop" if done.finished else "length")
@@ -106,10 +125,9 @@ class Completions:
                 warn(f"{error} Completions go on, and those that can't be kept are not learned.")
             self._warned = True
 
-    async def settled(self, prompt: str | None, name: str | None) -> None:
+    async def settled(self, verdict: Verdict) -> None:
         """Wait for completions that a verdict may be about, as it can overtake their record."""
-        meant = [t for t, s in self._open.items() if prompt == s.prompt or name == s.head["id"]]
-        if meant:
+        if meant := [task for task, each in self._open.items() if each.may_be(verdict)]:
             await asyncio.wait(meant)
 
     async def answer(self, request: Request) -> Response:

@@ -96,6 +96,7 @@ class ServingLearner(Learner):
             if self.job.recipe.serve.learn and self.source.is_ready():
                 session.deadline.restart()
                 return True
+            session.save_if_due()
             time.sleep(_POLL_S)
             session.out_of_time = session.deadline.is_near()
         return False

@@ -47,7 +47,7 @@ def application(completions: Completions, source: FeedbackSource) -> FastAPI:
         verdict, outcome = _verdict(read_json(await request.body())), "ignored"
         try:
             if verdict:
-                await completions.settled(verdict.prompt, verdict.id)
+                await completions.settled(verdict)
                 outcome = await asyncio.to_thread(journal.add_verdict, verdict)
             waiting = await asyncio.to_thread(journal.waiting, source.after)
         except EtudeError as error:

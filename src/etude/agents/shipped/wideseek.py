@@ -68,7 +68,7 @@ async def wideseek(episode: Episode) -> str:
     with contextlib.suppress(OutOfBudget):
         answer = await converse(episode, episode.messages, [team_tool(work)])
     episode.notes["sub_agents"] = len(team)
-    formed = bool(_ANSWER.search(answer)) and not _ran_on(episode)
+    formed = bool(_ANSWER.search(answer.rpartition("</think>")[2])) and not _ran_on(episode)
     _choose_turns(episode, list(team), formed)
     if not formed:
         return ""

@@ -50,6 +50,9 @@ class OnlineTask(LanguageTask):
             "keys. Use reinforce++ or ppo, with algorithm.group_size=1.": (
                 not (isinstance(algorithm, GroupConfig) and algorithm.group_size == 1)
             ),
+            f"{name} compares the verdicts of a batch. Set algorithm.prompts to 2 or more.": (
+                getattr(algorithm, "prompts", 0) == 1 and not hasattr(algorithm, "critic_lr")
+            ),
             "rollout.temperature=0 tries nothing new, so there is nothing to learn from. Raise it, "
             "or set serve.learn=false.": recipe.serve.learn and not recipe.rollout.temperature,
             "Serving takes one process. Leave out the cluster block, and set backend.name=auto.": (
