@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import etude
+from etude.cli.simulators import simulators
 from etude.core.compiler import find_compiler
 from etude.core.devices import ACCELERATORS
 from etude.core.errors import InputError, install_hint
@@ -88,6 +89,7 @@ def report() -> str:
         or "none, so small networks train slowly. Install g++ or clang.",
         "rendering": _rendering(),
         **{f"[{name}]": _extra(name) for name in _EXTRAS},
+        **simulators(),
         **_nodes(),
     }
     return "\n".join(f"{name:<15}{text}" for name, text in rows.items())

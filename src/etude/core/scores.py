@@ -77,6 +77,8 @@ class Scores:
     """Every prompt with its completion, to save."""
     traces: list[dict[str, Any]] = field(default_factory=list)
     """A few of an agent's episodes, for the trace viewer."""
+    protocol: dict[str, Any] = field(default_factory=dict)
+    """How a simulator's benchmark was played."""
 
     def _by_problem(self, values: list[float]) -> list[float]:
         if self.problems is None:
@@ -108,7 +110,7 @@ class Scores:
                 )
         if self.tasks:
             result["tasks"] = {task: self._of(task).summary() for task in dict.fromkeys(self.tasks)}
-        return result
+        return result | ({"protocol": self.protocol} if self.protocol else {})
 
 
 def difference(first: Scores, second: Scores) -> dict[str, Any]:
@@ -137,7 +139,20 @@ def describe(summary: dict[str, Any]) -> str:
         if interval := summary[f"{name}_ci"]:
             parts[-1] += f" [{interval[0]:{form}}, {interval[1]:{form}}]"
     failed = f", of which {summary['failed']} got no reward" if "failed" in summary else ""
-    return f"{', '.join(parts)} over {summary['episodes']} episodes{failed}"
+    return f"{', '.join(parts)} over {summary['episodes']} episodes{failed}{_how(summary)}"
+
+
+def _how(summary: dict[str, Any]) -> str:
+    if not (protocol := summary.get("protocol")):
+        return ""
+    limit, states = protocol["step_limit"], protocol["states"].replace("_", "-")
+    if isinstance(limit, dict):
+        limit = f"{min(limit.values())} to {max(limit.values())}"
+    some = "" if protocol.get("complete", True) else "some "
+    return (
+        f" ({some}{states} states, up to {limit} steps, temperature {protocol['temperature']:g}, "
+        f"overlap with training: {protocol['overlap']})"
+    )
 
 
 def describe_tasks(summary: dict[str, Any]) -> str:

@@ -27,9 +27,26 @@ class EpisodeSeeds:
     split: Split
     first: int = 0
     """The number, among all of the run's, of the environment that asks as 0."""
+    plan: tuple[tuple[tuple[int, int], ...], ...] = ()
+    """The seed and the task of each environment's first episodes, if an evaluation sets them."""
 
     def __call__(self, env: int, episode: int) -> int:
         return episode_seed(self.base, self.split, self.first + int(env), int(episode))
+
+    def start(self, env: int, episode: int, tasks: int) -> tuple[int, int]:
+        planned = self.plan[self.first + env] if self.plan else ()
+        if episode < len(planned):
+            return planned[episode]
+        return self(env, episode), (self.first + env) % tasks
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A simulator's tasks, each with its step limit and its number of official initial states."""
+
+    tasks: list[str]
+    limits: list[int]
+    official: list[int]
 
 
 class Envs(VectorEnv):

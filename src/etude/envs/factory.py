@@ -1,5 +1,6 @@
 """Turns the `env` section of a recipe, or a Python object, into vector environments."""
 
+import contextlib
 import copy
 import inspect
 import os
@@ -16,10 +17,14 @@ from etude.core.console import warn
 from etude.core.errors import InputError, first_line, install_hint, suggest
 from etude.core.spaces import require_supported
 from etude.envs import pool
-from etude.envs.base import Envs, EpisodeSeeds
+from etude.envs.base import Benchmark, Envs, EpisodeSeeds
 from etude.envs.foreign import ForeignEnvs
 from etude.envs.gymnasium import GymnasiumEnvs
+from etude.envs.simulated import SharedEnvs, SimulatedEnvs
+from etude.envs.simulators import Rules, adopted, is_simulator, open_simulator
 from etude.envs.sparse import Sparse
+from etude.sims.base import Simulator
+from etude.sims.metaworld_tasks import SUITES
 
 
 def _is_json(value: Any) -> bool:
@@ -46,8 +51,8 @@ class EnvConfig(Config):
     """Copies that step together."""
     workers: int = Field(0, ge=0)
     """Processes that step them; 0 is this one. In EnvPool: threads, and 0 is one per core."""
-    engine: Literal["auto", "gymnasium", "envpool"] = "auto"
-    """auto takes EnvPool for MetaWorld and, if installed, for Hopper, HalfCheetah and Walker2d."""
+    engine: Literal["auto", "gymnasium", "envpool", "package"] = "auto"
+    """auto is EnvPool for one MetaWorld task and, if installed, Hopper, HalfCheetah, Walker2d."""
 
     states: Literal["random", "official"] = "random"
     """Where training episodes start: at random, or in the benchmark's states for evaluation."""
@@ -66,7 +71,8 @@ class EnvConfig(Config):
             if getattr(self, name) not in (None, "random"):
                 raise InputError(
                     f"env.{name} is for the simulators that `etude doctor` lists, through their "
-                    f"own packages, and not for {self.id}. Leave it unset."
+                    f"own packages. Leave it unset for {self.id}, or for MetaWorld set "
+                    "env.engine=package."
                 )
 
     @field_validator("kwargs")
@@ -91,6 +97,7 @@ class EnvFacts:
     is_vector: bool
     observation_space: gym.Space
     action_space: gym.Space
+    benchmark: Benchmark | None = None
 
 
 class EnvMaker:
@@ -114,8 +121,12 @@ class EnvMaker:
             )
         self._spec: Any = None
         self.engine = self._choose_engine()
+        if self.engine != "package":
+            config.require_no_simulator_keys()
 
-    def _choose_engine(self) -> Literal["gymnasium", "envpool"]:
+    def _choose_engine(self) -> str:
+        if self.config.engine == "package":
+            raise InputError(f"{self.id} is no simulator's task. Set env.engine=auto.")
         engine, (module, colon, name) = self.config.engine, self.id.rpartition(":")
         if self.own is None:
             is_class = colon and all(part.isidentifier() for part in name.split("."))
@@ -128,7 +139,7 @@ class EnvMaker:
                 raise InputError("EnvPool runs only its own tasks. Set env.engine=auto.")
             return "gymnasium"
         if pool.is_metaworld(self.id) and engine == "gymnasium":
-            raise InputError(f"{self.id} runs in EnvPool. Set env.engine=auto.")
+            raise InputError(f"{self.id} runs in EnvPool or its package. Set env.engine=auto.")
         faster = self.id in self.pooled and not self.config.kwargs and pool.is_installed()
         if engine == "envpool" or pool.is_metaworld(self.id) or (engine == "auto" and faster):
             return "envpool"
@@ -219,14 +230,18 @@ class EnvFactory(EnvMaker):
     pooled = pool.PREFERRED
 
     def __init__(self, config: EnvConfig, given: Any = None) -> None:
-        super().__init__(config, given)
-        if self.engine == "envpool":
-            probe: Any = self.vector(1, EpisodeSeeds(0, "train"))
-        else:
-            probe = self.single()
-        self.is_vector = self.engine != "envpool" and isinstance(probe, VectorEnv)
+        self._adopted, self._users = adopted(config, given), list[Envs]()
+        super().__init__(config, None if self._adopted else given)
+        plain = self.engine == "gymnasium"
+        probe: Any = self.single() if plain else self.vector(1, EpisodeSeeds(0, "train"))
+        self.is_vector = isinstance(probe, VectorEnv) if plain else self._adopted is not None
         self.num_envs = probe.num_envs if self.is_vector else config.num_envs
-        if self.is_vector and (config.workers or config.max_episode_steps or config.sparse):
+        self.benchmark = probe.rules.benchmark if self.engine == "package" else None
+        if (
+            plain
+            and self.is_vector
+            and (config.workers or config.max_episode_steps or config.sparse)
+        ):
             raise InputError(
                 "A VectorEnv steps and limits its own environments. Leave env.workers, env.sparse "
                 "and env.max_episode_steps unset, or pass a single environment."
@@ -240,10 +255,37 @@ class EnvFactory(EnvMaker):
         probe.close()
         require_supported(self.observation_space, self.action_space)
 
+    def _choose_engine(self) -> str:
+        config, is_named = self.config, self.own is None and is_simulator(self.id)
+        if is_named and pool.is_metaworld(self.id) and config.engine != "package":
+            several = "," in self.id or self.id.partition("/")[2] in SUITES
+            asked = several or config.python or config.url or config.states == "official"
+            is_named = bool(asked) and config.engine == "auto"
+        if not (is_named or self._adopted):
+            return super()._choose_engine()
+        if config.engine not in ("auto", "package"):
+            raise InputError(f"{self.id} runs only in its own package. Set env.engine=auto.")
+        return "package"
+
+    def simulator(self, count: int) -> Simulator:
+        paid = {"reward": "dense"} if pool.is_metaworld(self.id) else {}  # as in EnvPool
+        return self._adopted or open_simulator(self.config, count, self.config.workers, **paid)
+
+    def _simulated(self, count: int, seeds: EpisodeSeeds) -> Envs:
+        with contextlib.ExitStack() as on_failure:
+            simulator: Any = on_failure.enter_context(contextlib.closing(self.simulator(count)))
+            count = simulator.count if self._adopted else count
+            parts = simulator, Rules(self.config, simulator.facts, count), count, seeds
+            envs = SharedEnvs(*parts, users=self._users) if self._adopted else SimulatedEnvs(*parts)
+            on_failure.pop_all()
+        return envs
+
     def facts(self) -> EnvFacts:
         return EnvFacts(*(getattr(self, name) for name in EnvFacts.__dataclass_fields__))
 
     def vector(self, count: int, seeds: EpisodeSeeds) -> Envs:
+        if self.engine == "package":
+            return self._simulated(count, seeds)
         if self.engine == "envpool":
             config = self.config
             return pool.PoolEnvs(self.id, self.options, count, seeds, config.workers, config.sparse)

@@ -60,6 +60,11 @@ def _open(factory: EnvFactory, seed: int) -> tuple[Callable[..., Any], Callable[
             sys.exit("the environment does not draw. Give it the render_mode 'rgb_array'.")
         env.reset(seed=seed)
         return env.step, env.render, env.metadata.get("render_fps") or 30
+    if factory.engine == "package":
+        simulator, row = factory.simulator(1), np.zeros(1, np.int64)
+        simulator.reset(row, row + seed, row)
+        rate = simulator.facts.body.get("fps") or 30
+        return lambda a: simulator.step(row, a[None]), lambda: simulator.draw(row)[0], rate
     if sys.platform == "linux":
         ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # EnvPool looks for it but doesn't load it
     view = {"render_mode": "rgb_array", "render_width": 320, "render_height": 240}

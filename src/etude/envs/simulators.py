@@ -12,6 +12,7 @@ import numpy as np
 from etude.core import registry
 from etude.core.errors import InputError
 from etude.envs import homes
+from etude.envs.base import Benchmark
 from etude.envs.bridge import Bridge, Place
 from etude.sims import catalog
 from etude.sims.base import Facts, SimError, Simulator
@@ -48,6 +49,23 @@ def place_of(config: "EnvConfig") -> Place | None:
     return Place(sys.executable, foreign=False) if adapter.alone else None
 
 
+def adopted(config: "EnvConfig", given: Any) -> Simulator | None:
+    """Return the adapter around an Isaac Lab environment that the user has built."""
+    if given is None:
+        return None
+    from etude.sims.isaaclab import IsaacLab, is_isaac_lab
+
+    if not is_isaac_lab(given):
+        return None
+    if config.workers or config.kwargs or config.python or config.url:
+        raise InputError(
+            "An Isaac Lab environment that you built runs here, as it is. Leave env.workers, "
+            "env.kwargs, env.python and env.url unset."
+        )
+    with refusals():
+        return IsaacLab.around(given)
+
+
 def open_simulator(config: "EnvConfig", count: int, processes: int = 0, **more: Any) -> Simulator:
     env_id, options = str(config.id), more | config.kwargs
     place = place_of(config) or (Place(sys.executable, foreign=False) if processes else None)
@@ -63,14 +81,15 @@ class Rules:
     def __init__(self, config: "EnvConfig", facts: Facts, count: int) -> None:
         self._facts, self._sparse = facts, config.sparse
         self._official = config.states == "official"
-        self.limits = [config.max_episode_steps or limit for limit in facts.limits]
+        limits = [config.max_episode_steps or limit for limit in facts.limits]
+        self.benchmark = Benchmark(facts.tasks, limits, facts.official)
         self._left = np.zeros(count, np.int64)
         if self._official and not facts.official:
             raise InputError(f"{config.id} has no official initial states. Set env.states=random.")
 
     def begin(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> np.ndarray:
         """Return the seeds to reset with. Only those of training become official states."""
-        self._left[rows] = np.array(self.limits)[tasks]
+        self._left[rows] = np.array(self.benchmark.limits)[tasks]
         if not self._official:
             return seeds
         chosen = ~((seeds >> 2) % np.array(self._facts.official)[tasks])

@@ -73,7 +73,7 @@ def _reopen(
             )
     embodied = "kind" in draft.values
     on_data = any(key.startswith("data.") for key in asked) and not draft.values.get("env.id")
-    if on_data or (embodied and "env.id" in asked):
+    if on_data or (embodied and "env.id" in asked) or "eval.states" in asked:
         draft.update({"eval.episodes": "auto"})  # the stored count was of other episodes
     if asked.get("data.path") and not _same_file(asked["data.path"], draft.values.get("data.path")):
         draft.update({"data.held_out": "all"})  # none of it was trained on
@@ -86,13 +86,16 @@ def _reopen(
     reward = getattr(job.recipe, "reward", None)
     if "reward" in given and not trust and isinstance(reward, RewardConfig):
         _require_named(model, reward.needs_trust(), asked)
+    if "env" in given and not trust:
+        places = {key: draft.lookup(key) for key in ("env.python", "env.url")}
+        _require_named(model, {key: place for key, place in places.items() if place}, asked)
     if "agent" in given and not trust and hasattr(job.recipe, "agent"):
         _require_named(model, job.recipe.agent.needs_trust(), asked)
     return job, stored
 
 
 def _require_named(model: str | Path, risky: dict[str, str], asked: dict[str, Any]) -> None:
-    """Refuse the risky keys of a stored reward or agent, unless the caller has written it too."""
+    """Refuse the risky keys of a stored recipe, unless the caller has written it too."""
     written = tuple(f"{key}." for key, value in asked.items() if value != {})
     for key, value in risky.items():
         if key != "reward.name" and not f"{key}.name.".startswith(written):

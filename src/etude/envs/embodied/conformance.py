@@ -163,7 +163,7 @@ def gripper(scenes: Scenes) -> str | None:
 CHECKS = (spaces, seeding, groups, endings, success, images, gripper)
 
 
-def examine(build: Callable[[int], Scenes]) -> Iterator[tuple[str, str, str]]:
+def examine(build: Callable[[int], Scenes]) -> Iterator[tuple[str, Any, str]]:
     """Yield each check's name, its status (ok, problem or note) and a message."""
     with contextlib.closing(build(2)) as scenes:
         for check in CHECKS:

@@ -19,7 +19,7 @@ from etude.envs.embodied.simulated import Simulated
 from etude.envs.embodied.spread import Spread
 from etude.envs.embodied.tabletop import Tabletop
 from etude.envs.factory import EnvConfig, EnvMaker
-from etude.envs.simulators import is_simulator
+from etude.envs.simulators import adopted, is_simulator
 from etude.envs.workers import Worker
 
 TABLETOP = "tabletop"
@@ -45,12 +45,12 @@ class SceneFactory:
         built_in = given is None and (self.id == TABLETOP or is_simulator(self.id))
         if built_in and config.sparse and config.kwargs.get("reward") == "dense":
             raise InputError("env.sparse=true contradicts env.kwargs.reward=dense. Remove one.")
-        self._gym = None if built_in else EnvMaker(config, given)
+        self._own = adopted(config, given)
+        self._gym = None if built_in or self._own else EnvMaker(config, given)
         with contextlib.closing(self.simulator(1)) as probe:
             cameras = renamed(probe.embodiment.cameras, config.cameras, "env.cameras")
             embodiment = replace(probe.embodiment, cameras=cameras)
-            stated = probe.has_expert, probe.limits, list(probe.official)
-            self.world = World(self.id, embodiment, probe.tasks, *stated)
+            self.world = World(self.id, embodiment, probe.tasks, probe.has_expert, probe.benchmark)
 
     @property
     def maker(self) -> Any:
@@ -61,7 +61,7 @@ class SceneFactory:
         if self._gym is not None:
             scenes = GymScenes(functools.partial(self._gym.single, render=render), self.id, count)
         elif self.id != TABLETOP:
-            return Simulated(self.config, count)
+            return Simulated(self.config, count, self._own)
         else:
             self.config.require_no_simulator_keys()
             known = list(inspect.signature(Tabletop).parameters)[1:]
@@ -93,7 +93,7 @@ class SceneFactory:
         """Replay episodes from their seeds and tasks. Return [T, N, H, W, 3], or why not."""
         build = functools.partial(self.scenes, len(starts), render=True)
         try:
-            if self.id == TABLETOP:
+            if self.id == TABLETOP or self._own:
                 return build().film(starts, actions)
             # Without a working OpenGL, simulators end the process instead of raising an exception.
             with contextlib.closing(Worker(build, draws=True)) as worker:

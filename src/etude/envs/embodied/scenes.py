@@ -5,13 +5,14 @@ start alike, an episode can end inside a chunk, and only the frames that a polic
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from etude.core.embodiment import Embodiment, Observation
+from etude.envs.base import Benchmark
 
 Report = dict[str, Any]
 """Arrays with a row for each slot that was asked about."""
@@ -26,8 +27,7 @@ class World:
     embodiment: Embodiment
     tasks: list[str]
     has_expert: bool
-    limits: list[int]
-    official: list[int]
+    benchmark: Benchmark | None
 
 
 class Slots(Protocol):
@@ -47,8 +47,7 @@ class Scenes(ABC):
     limit: int
     """The steps after which an episode is truncated."""
     has_expert = False
-    official: Sequence[int] = ()
-    """How many official initial states each task has. Seed ~k starts the kth."""
+    benchmark: Benchmark | None = None
     rise: Any = None
     grip: Any = None
     """What the conformance checks try, as in `etude.sims.base.Facts`."""
@@ -57,10 +56,6 @@ class Scenes(ABC):
 
     def __init__(self, count: int) -> None:
         self._steps = np.zeros(count, np.int64)
-
-    @property
-    def limits(self) -> list[int]:
-        return [self.limit] * len(self.tasks)
 
     @abstractmethod
     def reset(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> None:

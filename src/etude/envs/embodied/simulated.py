@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from etude.core.embodiment import Embodiment, Observation, pack_texts
+from etude.core.errors import InputError
 from etude.envs.embodied.scenes import Scenes, Stepped
 from etude.envs.factory import EnvConfig
 from etude.envs.simulators import Rules, open_simulator, refusals
@@ -13,22 +14,20 @@ from etude.envs.simulators import Rules, open_simulator, refusals
 class Simulated(Scenes):
     limit = 2**62  # each task has its own
 
-    def __init__(self, config: EnvConfig, count: int) -> None:
+    def __init__(self, config: EnvConfig, count: int, own: Any = None) -> None:
         super().__init__(count)
-        self.simulator = open_simulator(config, count)
+        if own is not None and count > own.count:
+            raise InputError(f"The environment has {own.count} copies. Set env.num_envs to that.")
+        self.simulator = own or open_simulator(config, count)
         facts = self.simulator.facts
         self.embodiment, self.tasks = Embodiment(**facts.body), facts.tasks
-        self.has_expert, self.official = facts.has_expert, facts.official
-        self.rise, self.grip = facts.rise, facts.grip
+        self.has_expert, self.rise, self.grip = facts.has_expert, facts.rise, facts.grip
         try:
             self._rules = Rules(config, facts, count)
         except BaseException:
             self.close()
             raise
-
-    @property
-    def limits(self) -> list[int]:
-        return self._rules.limits
+        self.benchmark = self._rules.benchmark
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> None:
         with refusals():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -12,8 +13,9 @@ from gymnasium import spaces
 from etude.core.spaces import space_tree
 from etude.core.tree import leaves, pick, spell, tree_map, walk
 from etude.envs.base import EpisodeSeeds
+from etude.envs.embodied.simulated import Simulated
 from etude.envs.factory import EnvFactory
-from etude.run.checks.finding import Finding, verdict
+from etude.run.checks.finding import Finding, conformance_findings, verdict
 
 _STEPS, _SECONDS = 3000, 3
 _SEEDS = EpisodeSeeds(0, "train")
@@ -76,6 +78,9 @@ def _first_observations(factory: EnvFactory) -> list[list[np.ndarray]]:
 
 def check_environment(factory: EnvFactory, taught: bool = False) -> Iterator[Finding]:
     """`taught` says that there are recorded episodes, so chance need not find a reward."""
+    if factory.engine == "package" and not factory.is_vector:
+        found = conformance_findings(functools.partial(Simulated, factory.config))
+        yield from (finding for finding in found if finding.name != "seeding")
     first, *others = _first_observations(factory) + _first_observations(factory)
     pairs = (pair for other in others for pair in zip(first, other, strict=True))
     repeats = all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)

@@ -4,30 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from etude.backends.single import SingleBackend
 from etude.core.batch import Batch, num_rows, select
-from etude.core.tree import leaves
 from etude.run.checks import learning
-from etude.run.checks.finding import Finding, verdict
+from etude.run.checks.finding import Finding, conformance_findings, verdict
 
 _UNITS = 8
-
-
-def _check_seeding(task: Any) -> Finding:
-    row = np.zeros(1, np.int64)
-    with contextlib.closing(task.factory.slots(1)) as slots:
-        seen = [leaves(slots.begin("start", row, row + seed, row)()["obs"]) for seed in (0, 4, 0)]
-    return verdict(
-        "seeding",
-        None
-        if all(map(np.array_equal, seen[0], seen[2]))
-        else "One seed gives two different starts, so groups don't share one and evaluations "
-        "differ. Call super().reset(seed=seed), and draw from self.np_random.",
-        "The same seed gives the same start.",
-    )
 
 
 def _check_rewards(batch: Batch) -> Finding:
@@ -45,7 +29,7 @@ def _check_rewards(batch: Batch) -> Finding:
 def examine(task: Any, backend: SingleBackend, loaded: int) -> Iterator[Finding]:
     config, total = task.recipe.algorithm, task.units()
     if task.factory:
-        yield _check_seeding(task)
+        yield from conformance_findings(task.factory.simulator)
     for count in sorted({total if task.has_epochs else min(total, _UNITS), total}):
         source = task.layered(task.build_source(config, range(count)), backend.ranks)
         with contextlib.closing(source):

@@ -15,7 +15,7 @@ from torch import nn
 from etude.core import partition, seeds, store
 from etude.core.console import say
 from etude.core.errors import DamagedError, InputError
-from etude.core.interfaces import RolloutConfig
+from etude.core.interfaces import AlgorithmConfig, RolloutConfig
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.core.spaces import is_image, space_from_json, space_to_json
@@ -29,6 +29,7 @@ from etude.policies.recurrent import RecurrentPolicy
 from etude.run.settings import Recipe, StagesConfig
 from etude.run.stored import Stored, require_stored
 from etude.run.tasks.base import Task, freeze
+from etude.run.tasks.protocol import Protocol, StatesConfig, overlap
 from etude.sources.acting import Acting
 from etude.sources.pipelined import PipelinedSource
 from etude.sources.play import play
@@ -44,6 +45,7 @@ class ControlRecipe(Recipe):
     env: EnvConfig = EnvConfig()
     rollout: StagesConfig = StagesConfig()
     policy: NetworkConfig = NetworkConfig()
+    eval: StatesConfig = StatesConfig()
 
 
 class ControlTask(Task):
@@ -57,9 +59,16 @@ class ControlTask(Task):
 
     factory: Any
     """An `EnvFactory`, one that stands in for it, or only its facts."""
+    _model: Stored | None = None
 
     def open(self) -> dict[str, Any]:
         self.factory = self.remote or EnvFactory(self.recipe.env, self.given.get("env"))
+        tasks = len(self.factory.benchmark.tasks) if self.factory.benchmark else 1
+        if type(self.recipe.algorithm) is not AlgorithmConfig and self.factory.num_envs % tasks:
+            raise InputError(
+                f"Each environment keeps to one of the {tasks} tasks, so env.num_envs="
+                f"{self.factory.num_envs} would favour some. Make it a multiple of {tasks}."
+            )
         return {"env.engine": self.factory.engine, "env.num_envs": self.factory.num_envs}
 
     def facts(self) -> EnvFacts:
@@ -123,7 +132,7 @@ class ControlTask(Task):
         return part
 
     def _load(self, policy: ControlPolicy, stored: Stored) -> None:
-        whole = stored.trained_weights is None
+        whole, self._model = stored.trained_weights is None, replace(stored, trained_weights=None)
         tensors = stored.trained_weights or load_file(stored.folder / _WEIGHTS)
         store.copy_weights(store.weights(policy, frozen=whole), tensors, str(stored.folder))
 
@@ -132,7 +141,8 @@ class ControlTask(Task):
         save_file(tensors, folder / _WEIGHTS)
 
     def card(self) -> dict[str, Any]:
-        return {f"{k}_space": space_to_json(getattr(self.factory, f"{k}_space")) for k in _SPACES}
+        card = {f"{k}_space": space_to_json(getattr(self.factory, f"{k}_space")) for k in _SPACES}
+        return card | {"overlap": overlap(self.recipe, self._model)}
 
     def is_small(self, policy: ControlPolicy) -> bool:
         images = any(map(is_image, leaves(policy.encoder.layout)))
@@ -185,17 +195,24 @@ class ControlTask(Task):
         return sources[0] if len(sources) == 1 else PipelinedSource(sources)
 
     def episodes(self, split: Split) -> int:
-        config = self.recipe.eval
-        asked, usual = (
-            (config.episodes, 100) if split == "test" else (config.validation_episodes, 20)
-        )
-        return usual if asked == "auto" else int(asked)
+        protocol = Protocol(self.recipe, self.factory.benchmark, split)
+        return protocol.episodes(len(protocol.tasks) or 1)
 
     def _evaluate(self, split: Split, episodes: int, key: int) -> Scores:
-        acting = Acting(self.policy, replace(self.runtime, compile=False))
-        with contextlib.closing(self._envs(min(episodes, _EVALUATION_ENVS), split)) as envs:
-            sampling = key if self.recipe.eval.temperature else None
-            return play(envs, acting, episodes, max_steps=self.recipe.eval.max_steps, key=sampling)
+        acting, config = Acting(self.policy, replace(self.runtime, compile=False)), self.recipe.eval
+        protocol, given = Protocol(self.recipe, self.factory.benchmark, split), self._seeds(split)
+        count = self.factory.num_envs if self.factory.is_vector else min(episodes, _EVALUATION_ENVS)
+        tasks = protocol.tasks
+        if tasks:  # in the shares that `play` gives to the environments
+            starts = protocol.starts(episodes, len(tasks), functools.partial(given, 0))
+            shares = np.array_split(range(episodes), count)
+            given = replace(given, plan=tuple(tuple(starts[n] for n in share) for share in shares))
+        with contextlib.closing(self.factory.vector(count, given)) as envs:
+            sampling = key if config.temperature else None
+            scores = play(envs, acting, episodes, max_steps=config.max_steps, key=sampling)
+        scores.tasks = [tasks[task] for _, task in starts] if len(tasks) > 1 else None
+        scores.protocol = protocol.described(episodes, overlap(self.recipe, self._model))
+        return scores
 
     def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:
         if not self.recipe.eval.video:
@@ -204,7 +221,8 @@ class ControlTask(Task):
         reason: str | None = "a VectorEnv can't be replayed. Pass a single environment."
         if not self.factory.is_vector:
             draw = self.remote.draw if self.remote else functools.partial(write_gif, self.factory)
-            reason = draw(self._seeds("test")(0, 0), actions, path)
+            seed = ~0 if self.recipe.eval.states == "official" else self._seeds("test")(0, 0)
+            reason = draw(seed, actions, path)
         if reason:
             say(f"No {path.name}: {reason}")
         return None if reason else path

@@ -17,6 +17,7 @@ from etude.core.seeds import Split
 from etude.core.tree import tree_map
 from etude.envs.render import save_gif
 from etude.run.tasks.embodied import rating, sources
+from etude.run.tasks.protocol import Protocol
 from etude.sources.embodied.drivers import Performing
 from etude.sources.embodied.player import Player, Start, Turn, queued
 
@@ -32,14 +33,14 @@ def _acts(task: "EmbodiedTask") -> bool:
 
 def episodes(task: "EmbodiedTask", split: Split) -> int:
     config = task.recipe.eval
-    asked, usual = (config.episodes, 100) if split == "test" else (config.validation_episodes, 20)
+    asked = config.episodes if split == "test" else config.validation_episodes
     if config.ablate == "images" and not task.facts().embodiment.cameras:
         raise InputError("eval.ablate=images has nothing to blank, as this policy has no camera.")
     if config.ablate != "none" and task.rates:
         raise InputError("eval.ablate is not for a model that rates frames. Remove it.")
     if _acts(task):
-        tasks = len(task.factory.world.tasks)
-        return -(-usual // tasks) * tasks if asked == "auto" else int(asked)
+        world = task.factory.world
+        return Protocol(task.recipe, world.benchmark, split).episodes(len(world.tasks))
     held = len(task.recordings.splits[split]) if task.recordings else 0
     if not held and asked != 0 and (split != "test" or asked != "auto" or not task.learns):
         raise InputError(
@@ -119,7 +120,9 @@ def _instructions(player: Player, starts: list[Start]) -> np.ndarray:
 def _played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
     config, world = task.recipe.eval, task.factory.world
     key, tasks = seeds.key(config.seed, "evaluation"), len(world.tasks)
-    starts = [Start(n, seeds.episode_seed(key, split, 0, n), n % tasks) for n in range(count)]
+    protocol = Protocol(task.recipe, world.benchmark, split)
+    chosen = protocol.starts(count, tasks, lambda n: seeds.episode_seed(key, split, 0, n))
+    starts = [Start(n, *start) for n, start in enumerate(chosen)]
     slots = min(count, task.recipe.env.num_envs)
     with contextlib.closing(sources.player(task, slots, seeds.key(key, split))) as player:
         if config.ablate == "instruction":
@@ -138,6 +141,7 @@ def _played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
         [episode.reward for episode in played],
         None if np.isnan(successes).all() else np.nan_to_num(successes).tolist(),
         tasks=[world.tasks[start.task] for start in starts] if tasks > 1 else None,
+        protocol=protocol.described(count, task.facts().overlap),
         first_actions=[
             ((s.seed, s.task), a) for s, a in zip(starts[:_FILMED], actions, strict=False)
         ],

@@ -10,7 +10,8 @@ from etude.envs.embodied.factory import SceneConfig
 from etude.envs.embodied.teleop import TeleopConfig
 from etude.policies.embodied.config import ChunkConfig
 from etude.rewards.embodied import SuccessRewardConfig
-from etude.run.settings import EvalConfig, Recipe, StagesConfig
+from etude.run.settings import Recipe, StagesConfig
+from etude.run.tasks.protocol import StatesConfig
 
 
 class ActingConfig(StagesConfig):
@@ -18,7 +19,7 @@ class ActingConfig(StagesConfig):
     """The most observations that the policy takes at once while it acts."""
 
 
-class EpisodesConfig(EvalConfig):
+class EpisodesConfig(StatesConfig):
     seed: int = Field(0, ge=0, lt=2**63)
     """Chooses the held-out initial states, which are the same for every run."""
     ablate: Literal["none", "instruction", "images"] = "none"

@@ -32,6 +32,7 @@ from etude.run.stored import CARD, Stored, open_stored, require_stored
 from etude.run.tasks.base import Task
 from etude.run.tasks.embodied import evaluation, lineage, rating, sources
 from etude.run.tasks.embodied.recipe import EmbodiedRecipe
+from etude.run.tasks.protocol import overlap
 from etude.sources.embodied.aggregate import Aggregate
 from etude.sources.embodied.drivers import Acting
 from etude.sources.embodied.units import UnitSource
@@ -46,6 +47,8 @@ class Facts:
     demonstrated: int
     trained_episodes: list[str]
     """The signatures of the recorded episodes that this run or one before it learned from."""
+    overlap: str
+    """Whether they met a benchmark's official initial states."""
 
 
 class EmbodiedTask(Task):
@@ -189,7 +192,8 @@ class EmbodiedTask(Task):
             normalization = recordings.normalization(kind)
         demonstrated = recordings.frames("train") if recordings else 0
         normalization = normalization or Normalization.from_bounds(embodiment)
-        return Facts(embodiment, normalization, demonstrated, self._trace_episodes(model))
+        past = self._trace_episodes(model), overlap(self.recipe, model)
+        return Facts(embodiment, normalization, demonstrated, *past)
 
     def _trace_episodes(self, model: Stored | None) -> list[str]:
         """Return what the policy will have been trained on, and keep the past out of its scores."""
@@ -276,6 +280,7 @@ class EmbodiedTask(Task):
             "embodiment": facts.embodiment.to_json(),
             "normalization": asdict(facts.normalization),
             "trained_episodes": facts.trained_episodes,
+            "overlap": facts.overlap,
         }
 
     def is_small(self, policy: EmbodiedPolicy) -> bool:
