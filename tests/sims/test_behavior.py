@@ -123,8 +123,7 @@ def sim(monkeypatch, tmp_path):
     return sim
 
 
-def test_it_conforms(monkeypatch):
-    monkeypatch.setattr(Behavior, "slots", 2)
+def test_it_conforms():
     assert_conforms(ID, size=32, unchecked=["images"])
 
 

@@ -94,6 +94,13 @@ def test_a_crash_truncates_the_episodes_of_its_process_and_no_others(toy, capfd,
                 envs.step(actions)
 
 
+def test_a_simulator_that_fills_its_process_gets_one_for_each_slot(toy, monkeypatch):
+    monkeypatch.setattr(catalog.adapter("pusht"), "alone", True)
+    monkeypatch.setattr(catalog.adapter("pusht"), "slots", 1)
+    with scenes("pusht/a", 2) as opened:
+        assert len({each._process.pid for each in opened.simulator._guests}) == 2
+
+
 def test_a_crash_between_two_chunks_ends_the_next(toy):
     rows = np.arange(2)
     with scenes("pusht/a", 2, sys.executable, cameras="side") as opened:

@@ -7,9 +7,13 @@ import pytest
 import torch
 from support import isaac
 from support.isaac import DIRECT, MANAGED, STACK, DirectRLEnv, ManagerBasedRLEnv, config
+from support.runs import QUICK, metrics
 from support.sims import assert_conforms, played, scenes
 
+import etude
 from etude import InputError
+from etude.envs.base import EpisodeSeeds
+from etude.envs.factory import EnvConfig, EnvFactory
 from etude.sims.base import SimError
 from etude.sims.isaaclab import IsaacLab, is_isaac_lab
 
@@ -178,3 +182,28 @@ def test_what_it_cannot_drive_is_refused():
 def test_wrong_names_are_refused(launches, task, options, message):
     with pytest.raises(InputError, match=message):
         scenes(f"isaaclab/{task}", **options)
+
+
+@BOTH_KINDS
+@pytest.mark.parametrize("recipe", ["ppo", "vla-ppo"])
+def test_a_users_own_environment_trains_and_is_validated_in_between(kind, recipe):
+    keys = QUICK | {"eval.episodes": 6, "eval.every": 1, "eval.validation_episodes": 2}
+    keys |= {"train.iterations": 2, "eval.video": True}
+    del keys["env.id"]
+    summary = etude.train(recipe, keys, env=kind(config(4))).summary
+    assert summary["eval"]["episodes"] == 6 and summary["steps"] >= 100
+    assert all("validation/reward" in line for line in metrics())
+    with pytest.raises(InputError, match="as it is"):
+        etude.train(recipe, keys | {"env.workers": 2}, env=kind(config(4)))
+
+
+def test_an_evaluation_cuts_the_episodes_of_training_short_and_is_no_experience():
+    factory = EnvFactory(EnvConfig(id="own"), ManagerBasedRLEnv(config(2)))
+    training, other = (factory.vector(9, EpisodeSeeds(0, split)) for split in ("train", "test"))
+    training.reset()
+    last = training.step(np.float32([UP, UP]))[0].copy()
+    other.reset()
+    *_, truncated, info = training.step(np.float32([UP, UP]))
+    assert truncated.all() and info["idle"].all()
+    np.testing.assert_equal(list(info["final_obs"]), list(last))
+    assert not training.step(np.float32([UP, UP]))[3].any()

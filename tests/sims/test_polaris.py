@@ -13,7 +13,6 @@ from support import isaac
 from support.sims import assert_conforms, played, scenes
 
 from etude import InputError
-from etude.sims.base import SimError
 from etude.sims.polaris import Polaris
 
 ID = "polaris/DROID-FoodBussing"
@@ -96,8 +95,7 @@ def env_of(opened):
     return opened.simulator.busy[0][1].env
 
 
-def test_it_conforms(monkeypatch):
-    monkeypatch.setattr(Polaris, "slots", 2)
+def test_it_conforms():
     assert_conforms(ID, size=32, unchecked=["images", "gripper"])
 
 
@@ -142,5 +140,3 @@ def test_a_missing_scene_and_a_wrong_name_say_what_to_do():
         scenes("polaris/DROID-PanClean")
     with pytest.raises(InputError, match="Did you mean 'DROID-PanClean'"):
         scenes("polaris/PanClean")
-    with pytest.raises(SimError, match="one environment in a process"):
-        Polaris("DROID-FoodBussing", 2)

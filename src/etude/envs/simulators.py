@@ -16,6 +16,7 @@ from etude.envs.base import Benchmark
 from etude.envs.bridge import Bridge, Place
 from etude.sims import catalog
 from etude.sims.base import Facts, SimError, Simulator
+from etude.sims.isaaclab import IsaacLab, is_isaac_lab
 
 if TYPE_CHECKING:
     from etude.envs.factory import EnvConfig
@@ -51,10 +52,6 @@ def place_of(config: "EnvConfig") -> Place | None:
 
 def adopted(config: "EnvConfig", given: Any) -> Simulator | None:
     """Return the adapter around an Isaac Lab environment that the user has built."""
-    if given is None:
-        return None
-    from etude.sims.isaaclab import IsaacLab, is_isaac_lab
-
     if not is_isaac_lab(given):
         return None
     if config.workers or config.kwargs or config.python or config.url:
@@ -70,7 +67,8 @@ def open_simulator(config: "EnvConfig", count: int, processes: int = 0, **more: 
     env_id, options = str(config.id), more | config.kwargs
     place = place_of(config) or (Place(sys.executable, foreign=False) if processes else None)
     if place is not None:
-        return Bridge(place, env_id, count, options, processes or 1)
+        most = catalog.adapter(catalog.split(env_id)[0]).slots or count
+        return Bridge(place, env_id, count, options, max(processes, -(-count // most)))
     with refusals():
         return catalog.open_simulator(env_id, count, options)
 

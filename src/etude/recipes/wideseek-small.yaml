@@ -27,6 +27,7 @@ stages:
       tools: [search]
       max_turns: 2
       max_agents: 3
+      concurrency: 36
       search: {path: agent-data/documents.jsonl, top_k: 1}
     reward:
       name: table
@@ -39,6 +40,6 @@ stages:
       group_size: 6
       average: agent
     backend:
-      micro_batch_size: 6
+      micro_batch_size: 3
     train:
       iterations: 8

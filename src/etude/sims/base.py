@@ -65,6 +65,8 @@ class Simulator(ABC):
     package: ClassVar[Package]
     alone: ClassVar[bool] = False
     """Whether a process can hold only one, so that each gets a process of its own."""
+    slots: ClassVar[int | None] = None
+    """How many slots a process can hold, if that is limited."""
     facts: Facts
 
     @abstractmethod

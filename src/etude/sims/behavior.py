@@ -130,7 +130,7 @@ class Behavior(Single):
         instruction: str | None = None,
         partial_scene: bool = False,
     ) -> None:
-        super().__init__(count)
+        super().__init__()
         seen = cameras_of(cameras, _FULL_SIZES, _FULL_SIZES["head"] if size is None else size)
         self.cameras = {name: [size or _FULL_SIZES[name]] * 2 for name in seen}
         settings = self.need("omnigibson.macros").gm

@@ -71,17 +71,7 @@ class GlobalRandom:
 class Single(Copies):
     """A benchmark whose scene fills the engine, so that each slot needs a process of its own."""
 
-    alone = True
-    slots = 1
-    """How many a process can hold."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        if count > self.slots:
-            raise SimError(
-                f"{self.name} holds one environment in a process, not {count}. "
-                "Set env.workers to env.num_envs."
-            )
+    alone, slots = True, 1
 
     def first(self, task: str) -> Any:
         """Open a scene to learn the facts from, and keep it for the first episode."""

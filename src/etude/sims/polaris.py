@@ -98,7 +98,7 @@ class Polaris(Single):
     def __init__(
         self, task: str, count: int, cameras: Sequence[str] = _CAMERAS, size: int | None = 224
     ) -> None:
-        super().__init__(count)
+        super().__init__()
         task, self.size = one_task(task, _FOLDERS), size
         seen = cameras_of(cameras, _CAMERAS, _FULL_SIZE[0] if size is None else size)
         launcher = self.need("isaaclab.app").AppLauncher
