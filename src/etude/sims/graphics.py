@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import glob
 import os
+import shlex
 import sys
 
 from .base import SimError
@@ -12,6 +13,7 @@ from .base import SimError
 OPENGL_HINT = "Install EGL and Mesa, on Debian with `apt install libegl1 libgl1-mesa-dri`."
 _EGL_DRIVERS = ("/usr/share/glvnd/egl_vendor.d", "/etc/glvnd/egl_vendor.d")
 _VULKAN_DRIVERS = ("/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d")
+_GPUS = ("/dev/dri/render*", "/dev/nvidiactl")
 
 
 def _loads(*names: str) -> bool:
@@ -51,16 +53,25 @@ def use_opengl(*, needed: bool = True) -> str:
     return kind or ""
 
 
+def _lavapipe_home() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.expanduser(f"{cache}/etude/lavapipe")
+
+
+def vulkan_hint() -> str:
+    return (
+        "Install your GPU's Vulkan driver, or the software one with `micromamba create -y -p "
+        f"{shlex.quote(_lavapipe_home())} -c conda-forge mesa-lavapipe`. Debian 12's is too old."
+    )
+
+
 def use_vulkan() -> None:
     """Choose the software driver, unless one has been named or there is a graphics device."""
     named = any(os.environ.get(name) for name in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"))
-    if named or sys.platform != "linux" or glob.glob("/dev/dri/render*") or glob.glob("/dev/*ctl"):
+    if named or sys.platform != "linux" or any(map(glob.glob, _GPUS)):
         return
-    homes = (sys.prefix, os.environ.get("CONDA_PREFIX", sys.prefix))
+    homes = (_lavapipe_home(), sys.prefix, os.environ.get("CONDA_PREFIX", sys.prefix))
     software = _files((*(f"{home}/share/vulkan/icd.d" for home in homes), *_VULKAN_DRIVERS), "lvp*")
     if not software:
-        raise SimError(
-            "Cameras need Vulkan, and there is no device or software driver for it. Install "
-            "lavapipe, on Debian with `apt install mesa-vulkan-drivers`."
-        )
+        raise SimError(f"Cameras need Vulkan, and there is no driver for it. {vulkan_hint()}")
     os.environ["VK_ICD_FILENAMES"] = software[0]
