@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.language import ARCHITECTURES, naive_logprobs, tiny_model, tiny_policy
+from support.language import ARCHITECTURES, naive_logprobs, tiny_model, tiny_policy, tiny_tokenizer
 from torch.nn.utils.rnn import pad_sequence
 
 from etude.core.batch import Shared
@@ -140,3 +140,9 @@ def test_a_model_that_changes_its_logits_in_an_unknown_way_is_still_scored_right
         model.register_forward_hook(doubled)
     policy = language.LanguagePolicy(models[0], POLICY.tokenizer)
     assert_same_as_naive(policy, models[1], [[5, 6], [7]], [[1, 2, 3], [7, 8]])
+
+
+def test_special_tokens_that_were_never_learned_do_not_cost_the_fast_path():
+    model = tiny_model()
+    model.get_input_embeddings().weight.data[:16] = torch.nan
+    assert language.LanguagePolicy(model, tiny_tokenizer()).shared_up_to > 0

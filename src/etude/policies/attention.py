@@ -74,9 +74,12 @@ def enable_layouts(model: Any) -> float:
 
 @torch.no_grad()
 def _agrees(model: Any) -> bool:
-    prompts, continuations = [[3, 4, 5], [3, 6], [3, 6]], [[7], [5, 4], [7, 7]]
+    # Ordinary tokens, as a model may magnify rounding at special ones that it never learned.
+    middle = model.get_input_embeddings().weight.shape[0] // 2
+    a, b, c, d, e = range(middle - 2, middle + 3)
+    prompts, continuations = [[a, b, c], [a, d], [a, d]], [[e], [c, b], [e, e]]
     tree = Tree(prompts, continuations, model.device)
-    sequences = [a + b for a, b in zip(prompts, continuations, strict=True)]
+    sequences = [start + rest for start, rest in zip(prompts, continuations, strict=True)]
     expected = model(input_ids=torch.tensor(sequences, device=model.device), use_cache=False).logits
     try:
         logits = model.get_output_embeddings()(hidden_states(model, tree))[torch.tensor(tree.paths)]
