@@ -91,6 +91,11 @@ def test_robot_policies():
 
 
 @pytest.mark.extras
+def test_simulators():
+    assert "some official states, up to 5 steps" in run_page("docs/simulators.md")
+
+
+@pytest.mark.extras
 def test_off_policy():
     run_page("docs/off-policy.md")
     assert metrics("runs/sac")[-1]["buffer"] == 101

@@ -16,6 +16,7 @@ from etude.envs.base import EpisodeSeeds
 from etude.envs.factory import EnvConfig, EnvFactory
 from etude.sims.base import SimError
 from etude.sims.isaaclab import IsaacLab, is_isaac_lab
+from etude.sources.embodied.drivers import Exploring
 
 UP, STILL = [0, 0, 1, 0, 0, 0, 1], [0] * 7
 BOTH_KINDS = pytest.mark.parametrize("kind", [ManagerBasedRLEnv, DirectRLEnv])
@@ -207,3 +208,18 @@ def test_an_evaluation_cuts_the_episodes_of_training_short_and_is_no_experience(
     assert truncated.all() and info["idle"].all()
     np.testing.assert_equal(list(info["final_obs"]), list(last))
     assert not training.step(np.float32([UP, UP]))[3].any()
+
+
+def test_images_reach_the_policy_as_the_simulators_tensors(launches, monkeypatch):
+    kinds, decide = set(), Exploring.decide
+
+    def noting(self, turn):
+        kinds.update(map(type, turn.obs["images"].values()))
+        return decide(self, turn)
+
+    monkeypatch.setattr(Exploring, "decide", noting)
+    keys = QUICK | {"env.id": f"isaaclab/{STACK}", "env.kwargs.size": 16, "train.iterations": 1}
+    summary = etude.train(
+        "vla-ppo", keys | {"env.max_episode_steps": 6, "eval.episodes": 5}
+    ).summary
+    assert kinds == {torch.Tensor} and summary["eval"]["episodes"] == 5

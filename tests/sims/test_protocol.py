@@ -3,6 +3,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from support.runs import QUICK, assert_same_run, cli, stop_after
 from support.sims import assert_conforms, scenes
@@ -99,3 +100,16 @@ def test_success_at_the_end_is_not_reported_before(toy):
         opened.start(row, row, row)
         flags = [opened.run(row, np.zeros((1, 1, 2), np.float32))["success"][0] for _ in range(4)]
     assert flags == [0, 0, 0, 1]
+
+
+def test_an_offloaded_simulator_is_gone_while_the_policy_learns_and_changes_nothing(toy):
+    guests = []
+
+    def count(*_):
+        commands = (" ".join(child.cmdline()) for child in psutil.Process().children())
+        guests.append(sum(str(toy) in command for command in commands))
+
+    etude.train("vla-ppo", KEYS | EMBODIED | {"env.python": sys.executable}, callbacks=[count])
+    etude.train("vla-ppo", KEYS | EMBODIED | {"env.offload": True, "out": "off"}, callbacks=[count])
+    assert guests == [1, 1, 0, 0]
+    assert_same_run("run", "off")

@@ -43,7 +43,7 @@ class RemoteScenes:
         self.peers = peers
         self.world, self.fingerprints = line.ask(peers[0], "describe")
 
-    def slots(self, count: int, advises: bool = False) -> Slots:
+    def slots(self, count: int, advises: bool = False, *, tensors: bool = False) -> Slots:
         shares = partition.evenly(range(count), min(count, len(self.peers)))
         with contextlib.ExitStack() as on_failure:
             links: dict[range, Any] = {}

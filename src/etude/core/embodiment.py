@@ -4,6 +4,7 @@ An observation is `{"images": {camera: uint8 [H, W, 3]}, "state": float32 [S], "
 In a batch each part has a leading axis, and instructions are UTF-8 bytes, padded with 0.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeVar
@@ -130,6 +131,8 @@ def join_rows(parts: list[Any]) -> Any:
         return first
     if isinstance(first, dict):
         return {key: join_rows([part[key] for part in parts]) for key in first}
+    if not isinstance(first, np.ndarray):  # images that a simulator left on its device
+        return sys.modules["torch"].cat(parts)
     if first.ndim == 2 and len(widths := {part.shape[1] for part in parts}) > 1:
         parts = [np.pad(part, ((0, 0), (0, max(widths) - part.shape[1]))) for part in parts]
     return np.concatenate(parts)

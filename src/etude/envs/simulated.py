@@ -9,7 +9,7 @@ from gymnasium import spaces
 from etude.core.tree import tree_map
 from etude.envs.base import Envs, EpisodeSeeds, StepResult, final_observations
 from etude.envs.simulators import Rules, refusals
-from etude.sims.base import Simulator
+from etude.sims.base import Simulator, to_numpy
 
 
 class SimulatedEnvs(Envs):
@@ -42,7 +42,8 @@ class SimulatedEnvs(Envs):
         with refusals():
             seen = self.simulator.observe(rows)
         state = np.concatenate([seen["state"], self._codes[self._tasks[rows]]], 1)
-        return seen["images"] | {"state": state} if seen["images"] else state
+        images = tree_map(to_numpy, seen["images"])
+        return images | {"state": state} if images else state
 
     def rebuild(self, episodes: Sequence[int], actions: Sequence[Any]) -> Any:
         self._episodes[:] = episodes

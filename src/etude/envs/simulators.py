@@ -47,7 +47,8 @@ def place_of(config: "EnvConfig") -> Place | None:
     adapter = catalog.adapter(catalog.split(str(config.id))[0])
     if not is_here(adapter) and (python := homes.installed_python(adapter.name)):
         return Place(python)
-    return Place(sys.executable, foreign=False) if adapter.alone else None
+    apart = adapter.alone or getattr(config, "offload", False)
+    return Place(sys.executable, foreign=False) if apart else None
 
 
 def adopted(config: "EnvConfig", given: Any) -> Simulator | None:

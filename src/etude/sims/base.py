@@ -86,7 +86,10 @@ class Simulator(ABC):
 
     @abstractmethod
     def observe(self, rows: np.ndarray) -> dict[str, Any]:
-        """Return `images` {camera: upright uint8 [N, H, W, 3]}, `state` and `instruction` texts."""
+        """Return `images` {camera: upright uint8 [N, H, W, 3]}, `state` and `instruction` texts.
+
+        Images may be torch tensors, on any device.
+        """
 
     def advise(self, rows: np.ndarray) -> np.ndarray:
         """Return what the scripted expert would do next."""
@@ -96,7 +99,7 @@ class Simulator(ABC):
         """Return uint8 [N, H, W, 3] pictures for people to look at."""
         if not self.facts.body["cameras"]:
             raise SimError(f"{self.name} draws only with a camera. Set env.kwargs.cameras.")
-        return next(iter(self.observe(rows)["images"].values()))
+        return to_numpy(next(iter(self.observe(rows)["images"].values())))
 
     def close(self) -> None:  # noqa: B027 - not every simulator holds anything
         """Release the simulator."""
@@ -116,6 +119,10 @@ class Simulator(ABC):
         if cls.package.requirements:
             return f"Run `etude doctor --install {cls.name}`."
         return f"{cls.package.by_hand} Then set env.python to the Python that has it."
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
 def known(key: str, name: Any, names: Iterable[str]) -> str:

@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .base import Simulator
-
-
-def to_numpy(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+from .base import Simulator, to_numpy
 
 
 class Batched(Simulator):
     """A slot that is left out of a step moves on all the same, so its last observation is kept.
 
-    The methods that a subclass defines may return arrays or torch tensors, on any device.
+    The methods that a subclass defines may return arrays or torch tensors, on any device. Images
+    stay there.
     """
 
     def __init__(self, count: int) -> None:
@@ -60,7 +57,7 @@ class Batched(Simulator):
     def _now(self, rows: np.ndarray) -> dict[str, Any]:
         seen, wanted = self.look(), rows.tolist()
         return {
-            "images": {name: to_numpy(all_[wanted]) for name, all_ in seen["images"].items()},
+            "images": {name: all_[wanted] for name, all_ in seen["images"].items()},
             "state": to_numpy(seen["state"][wanted]).astype(np.float32),
             "instruction": [seen["instruction"][row] for row in wanted],
         }
@@ -69,17 +66,17 @@ class Batched(Simulator):
         seen = self._now(rows)
         for place, row in enumerate(rows.tolist()):
             if row in self._kept:
-                put_row(seen, place, self._kept[row])
+                _put_row(seen, place, self._kept[row])
         return seen
 
 
 def _row(seen: dict[str, Any], place: int) -> dict[str, Any]:
-    images = {name: images[place].copy() for name, images in seen["images"].items()}
-    rest = {"state": seen["state"][place].copy(), "instruction": seen["instruction"][place]}
+    images = {name: images[place] for name, images in seen["images"].items()}
+    rest = {"state": seen["state"][place], "instruction": seen["instruction"][place]}
     return {"images": images, **rest}
 
 
-def put_row(seen: dict[str, Any], place: int, row: dict[str, Any]) -> None:
+def _put_row(seen: dict[str, Any], place: int, row: dict[str, Any]) -> None:
     for name, image in row["images"].items():
         seen["images"][name][place] = image
     seen["state"][place], seen["instruction"][place] = row["state"], row["instruction"]

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import Facts, Package, SimError, cameras_of
-from .batched import to_numpy
+from .base import Facts, Package, SimError, cameras_of, to_numpy
 from .copies import Scene
 from .engines import Single, bounds, nothing, one_task
 

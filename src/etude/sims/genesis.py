@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .base import Facts, Package, SimError, cameras_of, known
-from .batched import Batched, to_numpy
+from .base import Facts, Package, SimError, cameras_of, known, to_numpy
+from .batched import Batched
 from .graphics import use_opengl
 
 _HOME = [0.0, -0.4, 0.0, -2.2, 0.0, 2.0, 0.8, 0.04, 0.04]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .base import Facts, Package, SimError, cameras_of
-from .batched import Batched, to_numpy
+from .base import Facts, Package, SimError, cameras_of, to_numpy
+from .batched import Batched
 from .engines import GlobalRandom, bounds, one_task, replaced
 
 _DRAWN = re.compile("Blueprint|Camera|Depth|RGB|Vision|Visuomotor")

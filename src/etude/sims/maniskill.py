@@ -13,8 +13,8 @@ from unittest import mock
 
 import numpy as np
 
-from .base import Facts, Package, SimError, Simulator, cameras_of, known, tasks_of
-from .batched import Batched, to_numpy
+from .base import Facts, Package, SimError, Simulator, cameras_of, known, tasks_of, to_numpy
+from .batched import Batched
 from .copies import Copies, Scene
 from .graphics import use_vulkan, vulkan_hint
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import Facts, Package, SimError, cameras_of, known, tasks_of
-from .batched import to_numpy
+from .base import Facts, Package, SimError, cameras_of, known, tasks_of, to_numpy
 from .copies import Copies, Scene
 from .graphics import use_opengl
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from .base import to_numpy
+
 FORMAT = 1
 _HEAD = struct.Struct("!QQ")
 
@@ -39,7 +41,7 @@ class Wire:
         def placeholder(value: Any) -> Any:
             if isinstance(value, np.generic):
                 return value.item()
-            arrays.append(array := np.ascontiguousarray(value))
+            arrays.append(array := np.ascontiguousarray(to_numpy(value)))
             if array.dtype.hasobject:
                 raise TypeError(f"A {type(value).__name__} can't be sent to another interpreter.")
             return {"$array": [array.dtype.str, array.shape]}

@@ -27,6 +27,8 @@ _FRAMES = 40
 
 
 class SceneConfig(EnvConfig):
+    free = (*EnvConfig.free, "offload")
+
     id: str | None = None
     """tabletop, SIMULATOR/TASK[,TASK...], a Gymnasium id, a registered name, or module:Class."""
     workers: int = Field(0, ge=0)
@@ -35,6 +37,8 @@ class SceneConfig(EnvConfig):
     """EnvPool can't start a chosen episode, so it is not used here."""
     cameras: dict[str, str | None] = {}  # noqa: RUF012 - pydantic copies it
     """New names of cameras, as {old: new}; null drops one."""
+    offload: bool = False
+    """End the simulator's process while the policy learns, which frees all its device memory."""
 
 
 class SceneFactory:
@@ -76,9 +80,12 @@ class SceneFactory:
         scenes.advises = advises
         return Served(scenes, self.config.cameras)
 
-    def slots(self, count: int, advises: bool = False) -> Slots:
+    def slots(self, count: int, advises: bool = False, *, tensors: bool = False) -> Slots:
+        """`tensors` says that the caller takes images on a device, where this process has them."""
         if not self.config.workers:
-            return self.scenes(count, advises)
+            served = self.scenes(count, advises)
+            served.scenes.gives_tensors = tensors
+            return served
         with contextlib.ExitStack() as on_failure:
             links: dict[range, Any] = {}
             for held in partition.evenly(range(count), min(count, self.config.workers)):

@@ -51,6 +51,8 @@ class Scenes(ABC):
     rise: Any = None
     grip: Any = None
     """What the conformance checks try, as in `etude.sims.base.Facts`."""
+    gives_tensors = False
+    """Whether images may stay on the simulator's device, as torch tensors."""
     advises = False
     """Whether each report holds the expert's next action, as `advice`."""
 

@@ -6,9 +6,11 @@ import numpy as np
 
 from etude.core.embodiment import Embodiment, Observation, pack_texts
 from etude.core.errors import InputError
+from etude.core.tree import tree_map
 from etude.envs.embodied.scenes import Scenes, Stepped
 from etude.envs.factory import EnvConfig
 from etude.envs.simulators import Rules, open_simulator, refusals
+from etude.sims.base import to_numpy
 
 
 class Simulated(Scenes):
@@ -40,6 +42,8 @@ class Simulated(Scenes):
     def observe(self, rows: np.ndarray) -> Observation:
         with refusals():
             seen = self.simulator.observe(rows)
+        if not self.gives_tensors:
+            seen["images"] = tree_map(to_numpy, seen["images"])
         return seen | {"instruction": pack_texts(seen["instruction"])}
 
     def advise(self, rows: np.ndarray) -> np.ndarray:

@@ -53,13 +53,14 @@ class Protocol:
         if self._benchmark is None:
             return {}
         limits, most = self._benchmark.limits, len(self._official)
+        as_trained = getattr(self._recipe.policy, "temperature", 1.0)
         return {
             "states": "official" if most else "held_out",
             **({"complete": count == most} if most else {}),
             "step_limit": limits[0]
             if len(set(limits)) == 1
             else dict(zip(self.tasks, limits, strict=True)),
-            "temperature": self._recipe.eval.temperature,
+            "temperature": as_trained if self._recipe.eval.temperature else 0.0,
             "overlap": overlap if most else "none",
         }
 

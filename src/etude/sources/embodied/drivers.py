@@ -22,11 +22,11 @@ _HOST = torch.device("cpu")
 
 
 def as_tensors(obs: Observation) -> Observation:
-    return tree_map(torch.from_numpy, obs)
+    return tree_map(torch.as_tensor, obs)
 
 
 class Acting:
-    """Runs a policy on tensors in host memory, `size` rows at a time."""
+    """Runs a policy `size` rows at a time, and returns tensors in host memory."""
 
     def __init__(self, policy: EmbodiedPolicy, runtime: Runtime, size: int | None) -> None:
         self.policy, self.runtime, self.size = policy, runtime, size
@@ -70,7 +70,7 @@ class Exploring(Driver):
         obs = self.acting.digest(as_tensors(turn.obs))
         outputs = self.acting.act(obs, turn.keys)
         executed = torch.from_numpy(self.embodiment.clip(outputs.pop("chunk").numpy()))
-        return outputs | {"obs": obs, "executed": executed}
+        return outputs | {"obs": to_device(obs, _HOST), "executed": executed}
 
     def review(self, report: Report) -> Batch:
         if self.reward is not None:

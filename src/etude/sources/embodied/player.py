@@ -74,10 +74,22 @@ def take(tree: Any, rows: Any) -> Any:
 
 
 class Player:
-    """`stages` holds slots by their numbers. One steps while the driver decides for another."""
+    """Its stages hold slots by their numbers. One steps while the driver decides for another.
 
-    def __init__(self, stages: dict[range, Slots], key: int) -> None:
-        self.stages, self.key = stages, key
+    Args:
+        offload: Close them after each call, and open them for the next.
+    """
+
+    def __init__(
+        self, open_stages: Callable[[], dict[range, Slots]], key: int, offload: bool = False
+    ) -> None:
+        self._open, self.key, self._offload = open_stages, key, offload
+        self._stages = {} if offload else open_stages()
+
+    @property
+    def stages(self) -> dict[range, Slots]:
+        self._stages = self._stages or self._open()
+        return self._stages
 
     def play(self, supply: Supply, driver: Driver) -> tuple[list[Episode], Batch]:
         """Return the episodes by unit and number, and their turns in that order as rows."""
@@ -87,6 +99,8 @@ class Player:
         running = [self._stage(held, slots, supply, driver) for held, slots in self.stages.items()]
         while running:
             running = [stage for stage in running if next(stage, False)]
+        if self._offload:
+            self.close()
         episodes = sorted(self._episodes, key=lambda e: (e.start.unit, e.start.number))
         order = np.array([row for episode in episodes for row in episode.rows])
         return episodes, _assembled(self._turns, torch.from_numpy(order.argsort()))
@@ -141,8 +155,8 @@ class Player:
         self._turns.append(kept | {key: torch.from_numpy(report[key]) for key in shared})
 
     def close(self) -> None:
-        for slots in self.stages.values():
-            slots.close()
+        while self._stages:
+            self._stages.popitem()[1].close()
 
 
 def _assembled(turns: list[Batch], places: torch.Tensor) -> Batch:

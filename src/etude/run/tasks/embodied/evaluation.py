@@ -124,7 +124,8 @@ def _played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
     chosen = protocol.starts(count, tasks, lambda n: seeds.episode_seed(key, split, 0, n))
     starts = [Start(n, *start) for n, start in enumerate(chosen)]
     slots = min(count, task.recipe.env.num_envs)
-    with contextlib.closing(sources.player(task, slots, seeds.key(key, split))) as player:
+    player = sources.player(task, slots, seeds.key(key, split), tensors=True)
+    with contextlib.closing(player):
         if config.ablate == "instruction":
             shuffled = _instructions(player, starts)[_donors(task, count, tasks)]
 

@@ -9,6 +9,7 @@ from etude.core.embodiment import require_match
 from etude.core.errors import InputError, suggest
 from etude.core.interfaces import GroupConfig, RolloutConfig
 from etude.data.stream import Stream
+from etude.envs.embodied.scenes import Slots
 from etude.envs.embodied.teleop import require_expert, teleoperator
 from etude.rewards.embodied import Chances, SuccessReward, SuccessRewardConfig, judged, one_by_one
 from etude.run.tasks.embodied import rating
@@ -112,15 +113,20 @@ def success_reward(task: "EmbodiedTask") -> SuccessReward | None:
     return SuccessReward(config, judged(config) if config.name == "judge" else _classifier(task))
 
 
-def player(task: "EmbodiedTask", count: int, key: int, *, advises: bool = False) -> Player:
-    stages = partition.evenly(range(count), min(count, task.recipe.rollout.pipeline_stages))
-    with contextlib.ExitStack() as on_failure:
-        slots = {}
-        for held in stages:
-            slots[held] = task.factory.slots(len(held), advises)
-            on_failure.callback(slots[held].close)
-        on_failure.pop_all()
-    return Player(slots, key)
+def player(
+    task: "EmbodiedTask", count: int, key: int, *, advises: bool = False, tensors: bool = False
+) -> Player:
+    def open_stages() -> dict[range, Slots]:
+        stages = partition.evenly(range(count), min(count, task.recipe.rollout.pipeline_stages))
+        with contextlib.ExitStack() as on_failure:
+            slots = {}
+            for held in stages:
+                slots[held] = task.factory.slots(len(held), advises, tensors=tensors)
+                on_failure.callback(slots[held].close)
+            on_failure.pop_all()
+        return slots
+
+    return Player(open_stages, key, task.recipe.env.offload)
 
 
 def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
@@ -141,7 +147,8 @@ def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
         plan = Lanes(units, total, algorithm.rollout_steps, *where)
     if not task.labels:
         driver = Exploring(task.acting, world.embodiment, reward := success_reward(task))
-        return EpisodeSource(player(task, count, acts), plan, driver, examples, reward is not None)
+        playing = player(task, count, acts, tensors=reward is None)
+        return EpisodeSource(playing, plan, driver, examples, reward is not None)
 
     relabels = hasattr(algorithm, "expert_share")
     if relabels:

@@ -1,0 +1,29 @@
+# GRPO for a policy like OpenVLA-OFT on LIBERO-Spatial, with RLinf's settings. Not reproduced here.
+# Set policy.model to a fine-tuned one. docs/simulators.md has the other suites' settings.
+extends: vla-grpo
+env:
+  id: libero/spatial
+  num_envs: 64
+  states: official
+  max_episode_steps: 512
+policy:
+  head: parallel_tokens
+  chunk: 8
+  temperature: 1.6
+algorithm:
+  lr: 2e-5
+  prompts: 128
+  minibatch_size: 16384
+  clip_high: 0.28
+  dual_clip: 3
+  logprob_level: dimension
+  success_band: [0.1, 0.9]
+eval:
+  states: official
+  temperature: 1.6
+backend:
+  name: fsdp
+  precision: bf16
+  micro_batch_size: 32
+train:
+  iterations: 1000

@@ -1,0 +1,28 @@
+# PPO for pi0 on LIBERO-Spatial, with RLinf's settings. Not reproduced here.
+# Set policy.model to a fine-tuned one. docs/simulators.md has the other suites' settings.
+extends: vla-ppo
+env:
+  id: libero/spatial
+  num_envs: 64
+  states: official
+  max_episode_steps: 240
+policy:
+  name: pi0
+  chunk: 5
+  flow_steps: 4
+algorithm:
+  lr: 5e-6
+  rollout_steps: 1920
+  minibatch_size: 2048
+  epochs: 4
+  logprob_level: chunk
+  lr_schedule: constant
+  dual_clip: 3
+eval:
+  states: official
+backend:
+  name: fsdp
+  precision: bf16
+  micro_batch_size: 32
+train:
+  iterations: 1000

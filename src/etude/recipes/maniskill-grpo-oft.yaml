@@ -1,0 +1,9 @@
+# GRPO for a policy like OpenVLA-OFT in ManiSkill, with RLinf's settings. Not reproduced here.
+# Set policy.model to a fine-tuned one. RLinf trains on its own variation of this task.
+extends: maniskill-grpo-openvla
+policy:
+  head: parallel_tokens
+  chunk: 8
+  lora: 32
+algorithm:
+  lr: 1e-4

@@ -1,0 +1,27 @@
+# PPO for a policy like OpenVLA in ManiSkill, with RLinf's settings. Not reproduced here.
+# Set policy.model to a fine-tuned one. RLinf trains on its own variation of this task.
+extends: vla-ppo
+env:
+  id: maniskill/PutCarrotOnPlateInScene-v1
+  max_episode_steps: 80
+  num_envs: 128
+  kwargs:
+    backend: gpu
+    cameras: [3rd_view_camera]
+policy:
+  head: tokens
+  chunk: 1
+  lora: 32
+algorithm:
+  lr: 1e-4
+  rollout_steps: 160
+  minibatch_size: 640
+  epochs: 1
+  lr_schedule: constant
+  dual_clip: 3
+backend:
+  name: fsdp
+  precision: bf16
+  micro_batch_size: 32
+train:
+  iterations: 1000

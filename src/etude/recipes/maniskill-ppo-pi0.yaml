@@ -1,0 +1,30 @@
+# PPO for pi0 in ManiSkill, with RLinf's settings. Not reproduced here.
+# Set policy.model to a fine-tuned one. RLinf trains on its own variation of this task.
+extends: vla-ppo
+env:
+  id: maniskill/PutCarrotOnPlateInScene-v1
+  max_episode_steps: 80
+  num_envs: 320
+  kwargs:
+    backend: gpu
+    cameras: [3rd_view_camera]
+policy:
+  name: pi0
+  chunk: 5
+  flow_steps: 4
+  flow_noise: learned
+algorithm:
+  lr: 7.91e-6
+  rollout_steps: 80
+  minibatch_size: 5120
+  epochs: 4
+  entropy_coef: 0.005
+  logprob_level: dimension
+  lr_schedule: constant
+  dual_clip: 3
+backend:
+  name: fsdp
+  precision: bf16
+  micro_batch_size: 32
+train:
+  iterations: 1000

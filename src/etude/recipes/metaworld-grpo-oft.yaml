@@ -1,0 +1,28 @@
+# GRPO for a policy like OpenVLA-OFT on MT50, with RLinf's settings. Not reproduced here.
+# Set policy.model to a fine-tuned one.
+extends: vla-grpo
+env:
+  id: metaworld/MT50
+  num_envs: 64
+  max_episode_steps: 100
+  kwargs:
+    cameras: [corner2]
+    size: 480
+policy:
+  head: parallel_tokens
+  chunk: 1
+  temperature: 1.6
+algorithm:
+  lr: 2e-5
+  prompts: 128
+  minibatch_size: 12800
+  clip_high: 0.28
+  dual_clip: 3
+  logprob_level: dimension
+  success_band: [0.1, 1.0]
+backend:
+  name: fsdp
+  precision: bf16
+  micro_batch_size: 32
+train:
+  iterations: 1000

@@ -1,0 +1,28 @@
+# PPO for pi0 on MT50, with RLinf's settings. Not reproduced here.
+# Set policy.model to a fine-tuned one.
+extends: vla-ppo
+env:
+  id: metaworld/MT50
+  num_envs: 64
+  max_episode_steps: 100
+  kwargs:
+    cameras: [corner2]
+    size: 480
+policy:
+  name: pi0
+  chunk: 5
+  flow_steps: 5
+algorithm:
+  lr: 1e-5
+  rollout_steps: 800
+  minibatch_size: 2048
+  epochs: 4
+  logprob_level: chunk
+  lr_schedule: constant
+  dual_clip: 3
+backend:
+  name: fsdp
+  precision: bf16
+  micro_batch_size: 32
+train:
+  iterations: 1000
