@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
 .PHONY: test-sims test-servers benchmark benchmark-cluster learning learning-vla learning-llm
-.PHONY: learning-off-policy
+.PHONY: learning-off-policy learning-sims
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -123,6 +123,9 @@ learning: .venv/has-dev
 learning-off-policy: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/advantages.py
 	$(BIN)/python benchmarks/off_policy.py
+
+learning-sims: .venv/has-dev
+	$(BIN)/python benchmarks/sims.py
 
 learning-vla: .venv/has-dev
 	$(BIN)/python benchmarks/embodied.py
