@@ -101,6 +101,13 @@ def test_a_simulator_that_fills_its_process_gets_one_for_each_slot(toy, monkeypa
         assert len({each._process.pid for each in opened.simulator._guests}) == 2
 
 
+def test_a_silent_simulator_counts_as_crashed(toy, capfd):
+    with scenes("pusht/a", python=sys.executable, fault="hangs") as opened:
+        opened.simulator._guests[0]._wire.connection.settimeout(0.5)
+        assert played(opened, 1, ACTIONS[:1])["reward"] == 0
+    assert "no answer in env.timeout" in capfd.readouterr().err
+
+
 def test_a_crash_between_two_chunks_ends_the_next(toy):
     rows = np.arange(2)
     with scenes("pusht/a", 2, sys.executable, cameras="side") as opened:
@@ -120,6 +127,10 @@ def test_a_crash_between_two_chunks_ends_the_next(toy):
         (f"env.id=pusht/d env.python={sys.executable}", "Choose from: 'a', 'b', 'c'"),
         ("env.id=pusht/a env.kwargs.camera=side", "Did you mean 'cameras'"),
         ("env.id=pusht/a env.engine=envpool", "only in its own package"),
+        ("env.id=pusht/a,b,a", "twice"),
+        ("env.id=pusht/a env.kwargs.cameras=3", "no '3'"),
+        ("env.id=franka_sim/Pick", "Did you mean 'franka-sim/Pick'"),
+        ("env.id=franka-sim/PandaPickCube env.kwargs.effects=maybe", "neither true nor false"),
         ("env.id=pusht/a,b,c", "multiple of 3"),
         ("env.id=CartPole-v1 env.python=python3", "Leave it unset"),
         ("env.id=CartPole-v1 eval.states=official", "no official initial states"),

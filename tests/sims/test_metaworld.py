@@ -5,6 +5,7 @@ import pytest
 from support.sims import assert_conforms, played, python_of, scenes, upstream
 
 from etude import InputError
+from etude.sims.metaworld import _goals
 from etude.sims.metaworld_tasks import SUITES
 
 
@@ -16,6 +17,12 @@ def test_the_suites_are_the_packages():
     from metaworld.env_dict import MT10_V3, MT50_V3
 
     assert SUITES["MT10"] == list(MT10_V3) and set(SUITES["MT50"]) == set(MT50_V3)
+
+
+@pytest.mark.extras
+def test_every_task_has_50_official_states():
+    for task in SUITES["MT50"]:
+        assert len(np.unique(_goals(task), axis=0)) == 50
 
 
 def test_an_unknown_task_lists_the_near_ones():

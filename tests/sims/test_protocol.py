@@ -68,6 +68,12 @@ def test_each_official_state_is_used_once_and_the_score_says_how(toy, capsys, re
     etude.train(recipe, KEYS | more | {"policy.model": "seen", "out": "later"})
     scores = etude.evaluate("later", {"eval.states": "official", "eval.episodes": 4})
     assert scores["protocol"] == stated | {"complete": False, "overlap": "all"}
+    both = etude.compare("seen", "run", {"eval.states": "official"})
+    assert [both[each]["protocol"]["overlap"] for each in ("first", "second")] == ["all", "none"]
+
+    crashing = {"env.python": sys.executable, "env.kwargs.fault": "at_-2", "env.num_envs": 1}
+    scores = etude.evaluate("run", crashing | {"eval.states": "official", "eval.episodes": 4})
+    assert 1 <= scores["crashed"] <= 4 and not scores["protocol"]["complete"]
 
 
 def test_a_control_run_resumes_exactly_and_its_interpreter_needs_trust(toy):
@@ -76,6 +82,8 @@ def test_a_control_run_resumes_exactly_and_its_interpreter_needs_trust(toy):
     etude.train("ppo", KEYS | {"env.python": sys.executable, "env.workers": 2})
     assert_same_run("whole", "run")
     assert etude.load("run").predict(np.zeros(7, np.float32)).shape == (2,)
+    with pytest.raises(etude.InputError, match="places in a,b,c"):
+        etude.evaluate("whole", {"env.id": "pusht/b,a,c"})
     with pytest.raises(etude.InputError, match=r"env\.python=.*--trust"):
         etude.evaluate("run")
     assert etude.evaluate("run", {"env.python": None, "eval.episodes": 3})["episodes"] == 3

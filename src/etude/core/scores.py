@@ -77,6 +77,8 @@ class Scores:
     """Every prompt with its completion, to save."""
     traces: list[dict[str, Any]] = field(default_factory=list)
     """A few of an agent's episodes, for the trace viewer."""
+    crashed: int = 0
+    """How many episodes a simulator's crash cut short."""
     protocol: dict[str, Any] = field(default_factory=dict)
     """How a simulator's benchmark was played."""
 
@@ -102,6 +104,8 @@ class Scores:
         result: dict[str, Any] = {"episodes": len(self.rewards) or self.count}
         if failed := len(self.rewards) - len(_known(self.rewards)):
             result["failed"] = failed
+        if self.crashed:
+            result["crashed"] = self.crashed
         for name, series in self.series().items():
             if values := _known(series):
                 result[name] = mean = float(np.mean(values))
@@ -139,6 +143,8 @@ def describe(summary: dict[str, Any]) -> str:
         if interval := summary[f"{name}_ci"]:
             parts[-1] += f" [{interval[0]:{form}}, {interval[1]:{form}}]"
     failed = f", of which {summary['failed']} got no reward" if "failed" in summary else ""
+    if "crashed" in summary:
+        failed += f", of which {summary['crashed']} were cut short by a crash"
     return f"{', '.join(parts)} over {summary['episodes']} episodes{failed}{_how(summary)}"
 
 
@@ -149,9 +155,10 @@ def _how(summary: dict[str, Any]) -> str:
     if isinstance(limit, dict):
         limit = f"{min(limit.values())} to {max(limit.values())}"
     some = "" if protocol.get("complete", True) else "some "
+    early = " or the first success" if protocol.get("sparse") else ""
     return (
-        f" ({some}{states} states, up to {limit} steps, temperature {protocol['temperature']:g}, "
-        f"overlap with training: {protocol['overlap']})"
+        f" ({some}{states} states, up to {limit} steps{early}, temperature "
+        f"{protocol['temperature']:g}, overlap with training: {protocol['overlap']})"
     )
 
 

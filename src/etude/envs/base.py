@@ -56,6 +56,7 @@ class Envs(VectorEnv):
 
     - `final_obs`: [N] objects, the last observation of each episode that just ended.
     - `success`: [N] bool, where the task reports it.
+    - `lost`: [N] bool, true where a simulator's crash has truncated the episode.
     - `idle`: [N] bool, true where the step only reset an environment and is no experience.
     """
 

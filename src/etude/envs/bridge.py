@@ -33,6 +33,7 @@ class Place:
     python: str | None = None
     url: str | None = None
     foreign: bool = True
+    timeout: float | None = None
 
     def __str__(self) -> str:
         return f"env.url={self.url}" if self.url else f"env.python={self.python}"
@@ -56,12 +57,13 @@ class _Guest:
             start = "Start `python etude/sims --listen HOST:PORT` there"
             fix = start if self.place.url else "Give the path of a Python"
             raise InputError(f"{self.place} does not work ({first_line(error)}). {fix}.") from None
+        self._wire.connection.settimeout(self.place.timeout)
         self.send(self._hello)
 
     def _connect(self) -> Wire:
         host, _, port = str(self.place.url).rpartition(":")
         connection = socket.create_connection((host, int(port)), _CONNECT_S)
-        self._open.enter_context(connection).settimeout(None)
+        self._open.enter_context(connection)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         return Wire(connection)
@@ -89,8 +91,7 @@ class _Guest:
             return Facts(**self.receive())
         except _Crashed as crash:
             raise EtudeError(
-                f"{self._hello['id']} did not start under {self.place}, which must be Python 3.8 "
-                f"or later, with NumPy. {crash}"
+                f"{self._hello['id']} did not start under {self.place}. {crash}"
             ) from None
 
     def send(self, message: Any) -> None:
@@ -100,6 +101,10 @@ class _Guest:
     def receive(self) -> Any:
         try:
             reply = self._wire.receive()
+        except TimeoutError:
+            if self._process:
+                self._process.kill()
+            raise _Crashed(f"It gave no answer in env.timeout={self.place.timeout:g} s.") from None
         except (EOFError, OSError, ValueError):
             self.close()
             how = f"status {self._process.returncode}" if self._process else "its connection"
@@ -165,7 +170,7 @@ class Bridge(Simulator):
                 each.restart(crash)
         return answers
 
-    def _is_lost(self, rows: np.ndarray) -> np.ndarray:
+    def lost(self, rows: np.ndarray) -> np.ndarray:
         return np.isin(rows, [row for each in self._guests for row in each.lost])
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> None:
@@ -176,7 +181,7 @@ class Bridge(Simulator):
             for each in self._guests:
                 each.lost -= set(rows.tolist())
             self._call("reset", rows, seeds, tasks)
-            again = self._is_lost(rows)
+            again = self.lost(rows)
             rows, seeds, tasks = rows[again], seeds[again], tasks[again]
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Sequence[np.ndarray]:
@@ -216,7 +221,7 @@ class Bridge(Simulator):
 
     def draw(self, rows: np.ndarray) -> np.ndarray:
         answers = self._call("draw", rows)
-        if self._is_lost(rows).any():
+        if self.lost(rows).any():
             raise EtudeError("the simulator crashed while it drew.")
         return np.concatenate([pictures for _, pictures in answers])
 

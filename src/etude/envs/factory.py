@@ -21,7 +21,7 @@ from etude.envs.base import Benchmark, Envs, EpisodeSeeds
 from etude.envs.foreign import ForeignEnvs
 from etude.envs.gymnasium import GymnasiumEnvs
 from etude.envs.simulated import SharedEnvs, SimulatedEnvs
-from etude.envs.simulators import Rules, adopted, is_simulator, open_simulator
+from etude.envs.simulators import Rules, adopted, is_simulator, open_simulator, similar_simulator
 from etude.envs.sparse import Sparse
 from etude.sims.base import Simulator
 from etude.sims.metaworld_tasks import SUITES
@@ -36,8 +36,8 @@ def _is_json(value: Any) -> bool:
 
 
 class EnvConfig(Config):
-    free = ("workers", "python", "url")
-    added_keys = ("sparse", "states")
+    free: ClassVar[tuple[str, ...]] = ("workers", "python", "url", "timeout")
+    added_keys: ClassVar[tuple[str, ...]] = ("sparse", "states", "python", "url", "timeout")
 
     id: str | None = None
     """A Gymnasium id, SIMULATOR/TASK[,TASK...], a registered name, or module:Class."""
@@ -60,6 +60,8 @@ class EnvConfig(Config):
     """The Python that has the simulator; null is this one, or else that of `etude doctor`."""
     url: str | None = None
     """The HOST:PORT of another machine that serves the simulator."""
+    timeout: float = Field(1800.0, gt=0, le=1e6)
+    """Seconds without an answer, after which a simulator in another process counts as crashed."""
 
     @field_validator("python")
     @classmethod
@@ -144,7 +146,7 @@ class EnvMaker:
         if engine == "envpool" or pool.is_metaworld(self.id) or (engine == "auto" and faster):
             return "envpool"
         if name not in gym.registry:
-            hint = suggest(name, [*gym.registry, *registry.names("env")])
+            hint = similar_simulator(name) or suggest(name, [*gym.registry, *registry.names("env")])
             raise InputError(
                 f"env.id={self.id}: no environment has that id. {hint} "
                 "Name your own as module:Class."
@@ -237,11 +239,10 @@ class EnvFactory(EnvMaker):
         self.is_vector = isinstance(probe, VectorEnv) if plain else self._adopted is not None
         self.num_envs = probe.num_envs if self.is_vector else config.num_envs
         self.benchmark = probe.rules.benchmark if self.engine == "package" else None
-        if (
-            plain
-            and self.is_vector
-            and (config.workers or config.max_episode_steps or config.sparse)
-        ):
+        if self.engine == "envpool" and pool.is_metaworld(self.id):
+            self.benchmark = Benchmark([self.id], [self.options.get("max_episode_steps", 500)], [])
+        changed = config.workers or config.max_episode_steps or config.sparse
+        if plain and self.is_vector and changed:
             raise InputError(
                 "A VectorEnv steps and limits its own environments. Leave env.workers, env.sparse "
                 "and env.max_episode_steps unset, or pass a single environment."
@@ -258,7 +259,7 @@ class EnvFactory(EnvMaker):
     def _choose_engine(self) -> str:
         config, is_named = self.config, self.own is None and is_simulator(self.id)
         if is_named and pool.is_metaworld(self.id) and config.engine != "package":
-            several = "," in self.id or self.id.partition("/")[2] in SUITES
+            several = "," in self.id or self.id.partition("/")[2].upper() in SUITES
             asked = several or config.python or config.url or config.states == "official"
             is_named = bool(asked) and config.engine == "auto"
         if not (is_named or self._adopted):

@@ -32,7 +32,7 @@ class SimulatedEnvs(Envs):
         self._rows, self._episodes, self._tasks = np.arange(count), *np.zeros((2, count), np.int64)
 
     def _begin(self, rows: np.ndarray) -> None:
-        starts = [self.seeds.start(row, self._episodes[row], len(self._codes)) for row in rows]
+        starts = [self.seeds.start(row, int(self._episodes[row]), len(self._codes)) for row in rows]
         seeds, tasks = np.array(starts).T
         self._tasks[rows] = tasks
         with refusals():
@@ -62,6 +62,7 @@ class SimulatedEnvs(Envs):
         info = {} if np.isnan(success).all() else {"success": success > 0}
         if done.any():
             info["final_obs"], ended = final_observations(obs, done), self._rows[done]
+            info["lost"] = done & self.simulator.lost(self._rows)
             self._episodes += done
             self._begin(ended)
             tree_map(lambda all_, new: all_.__setitem__(ended, new), obs, self._observe(ended))

@@ -1,9 +1,11 @@
 """Opens the simulator that an `env.id` names, here or in its own interpreter."""
 
 import contextlib
+import difflib
 import importlib.util
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -69,9 +71,17 @@ def open_simulator(config: "EnvConfig", count: int, processes: int = 0, **more: 
     place = place_of(config) or (Place(sys.executable, foreign=False) if processes else None)
     if place is not None:
         most = catalog.adapter(catalog.split(env_id)[0]).slots or count
+        place = replace(place, timeout=config.timeout)
         return Bridge(place, env_id, count, options, max(processes, -(-count // most)))
     with refusals():
         return catalog.open_simulator(env_id, count, options)
+
+
+def similar_simulator(env_id: str) -> str:
+    """Return a sentence about the simulator that an unknown id may have meant."""
+    name, task = catalog.split(env_id)
+    near = difflib.get_close_matches(name, catalog.ADAPTERS, 1, 0.75)
+    return f"Did you mean '{near[0]}{task and '/'}{task}'?" if near else ""
 
 
 class Rules:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -91,6 +92,10 @@ class Simulator(ABC):
         Images may be torch tensors, on any device.
         """
 
+    def lost(self, rows: np.ndarray) -> np.ndarray:
+        """Say whose episodes a crash has cut short."""
+        return np.zeros(len(rows), bool)
+
     def advise(self, rows: np.ndarray) -> np.ndarray:
         """Return what the scripted expert would do next."""
         raise NotImplementedError
@@ -121,6 +126,17 @@ class Simulator(ABC):
         return f"{cls.package.by_hand} Then set env.python to the Python that has it."
 
 
+@contextlib.contextmanager
+def drawing_from(seed: int, *more: int) -> Iterator[None]:
+    """Seed NumPy's global generator, which many simulators draw from, and put it back."""
+    before = np.random.get_state()
+    np.random.seed([seed % 2**32, seed >> 32, *more] if more or seed >> 32 else seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(before)
+
+
 def to_numpy(values: Any) -> np.ndarray:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
@@ -146,14 +162,19 @@ def tasks_of(
     """Read `TASK,TASK`, in which the name of a suite stands for its tasks."""
     names = [*suites, *tasks]
     asked = [known("env.id", part.strip(), names) for part in text.split(",")]
-    return [task for name in asked for task in suites.get(name, [name])]
+    found = [task for name in asked for task in suites.get(name, [name])]
+    if len(set(found)) < len(found):
+        twice = next(task for task in found if found.count(task) > 1)
+        raise SimError(f"env.id names '{twice}' twice, which would count it double. Name it once.")
+    return found
 
 
 def cameras_of(given: str | Sequence[str], names: Iterable[str], size: Any) -> dict[str, list[int]]:
     """Read the options `cameras` and `size`, as each camera's [height, width]."""
     if isinstance(size, bool) or not isinstance(size, int) or size < 16:
         raise SimError(f"env.kwargs.size={size} shows nothing. Give 16 pixels or more.")
-    listed, asked = list(names), [given] if isinstance(given, str) else given or ()
+    several = given is None or isinstance(given, (list, tuple))
+    listed, asked = list(names), given or () if several else [given]
     return {
         name: [size, size] for name in sorted(known("env.kwargs.cameras", c, listed) for c in asked)
     }

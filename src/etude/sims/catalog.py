@@ -49,4 +49,7 @@ def open_simulator(env_id: str, count: int, options: dict[str, Any]) -> Simulato
             if not taken:
                 raise SimError(f"env.kwargs: {name} takes none.")
             known("env.kwargs", option, [each.name for each in taken])
+    for each in (each for each in taken if isinstance(each.default, bool)):
+        if not isinstance(value := options.get(each.name, each.default), bool):
+            raise SimError(f"env.kwargs.{each.name}={value} is neither true nor false. Give one.")
     return build(task, count, **options)

@@ -8,10 +8,10 @@ from unittest import mock
 
 import numpy as np
 
-from .base import Facts, Package, cameras_of, known, tasks_of
+from .base import Facts, Package, cameras_of, drawing_from, known, tasks_of
 from .copies import Scene
 from .graphics import use_opengl
-from .gym_scene import GymScene, MujocoCopies, switch
+from .gym_scene import GymScene, MujocoCopies
 
 _PICK = "PandaPickCube"
 _INSTRUCTIONS = {
@@ -49,10 +49,8 @@ class _Scene(GymScene):
             super().__init__(world, f"gym_hil/{task}-v0", _INSTRUCTIONS[task], **options)
 
     def reset(self, seed: int) -> None:
-        state = np.random.get_state()
-        np.random.seed(seed)  # the package places its objects with NumPy's global generator
-        super().reset(seed)
-        np.random.set_state(state)
+        with drawing_from(seed):  # it places its objects so
+            super().reset(seed)
 
     def success(self, info: dict[str, Any]) -> float:
         return info["succeed"]
@@ -107,7 +105,7 @@ class FrankaSim(MujocoCopies):
         seen = cameras_of(cameras, _CAMERAS, size)
         dense = known("env.kwargs.reward", reward, ("success", "dense")) == "dense"
         self.reward = "dense" if dense else "sparse"
-        self.random_cube = switch("random_cube", random_cube)
+        self.random_cube = random_cube
         use_opengl(needed=bool(seen))
         self.need()
         names = _ROBOT if seen else [*_ROBOT, "cube_x", "cube_y", "cube_z"]

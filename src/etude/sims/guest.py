@@ -11,6 +11,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 import traceback
 from typing import Any
 
@@ -88,6 +90,13 @@ def start(python: str, connection: socket.socket, memory: int | None = None, **o
     return subprocess.Popen(command, pass_fds=files, stdin=subprocess.DEVNULL, **options)
 
 
+def _end_with(parent: int) -> None:
+    """A simulator that hangs would never see its socket close."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     ways = parser.add_mutually_exclusive_group(required=True)
@@ -101,6 +110,7 @@ def main() -> None:
     # A scheduler signals every process of a job, and the trainer needs this one while it saves.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     os.dup2(2, 1)  # what a simulator prints is no result
     connection, memory = socket.socket(fileno=given.files[0]), [*given.files, None][1]
     serve(Wire(connection, memory), os.environ.get(TOKEN_VARIABLE, ""))

@@ -21,9 +21,9 @@ from unittest import mock
 
 import numpy as np
 
-from .base import Facts, Package, SimError, cameras_of, tasks_of
+from .base import Facts, Package, SimError, cameras_of, drawing_from, tasks_of
 from .copies import Copies, Scene
-from .robosuite_scene import ARM_NAMES, ARM_UNITS, RobosuiteScene, drawing_from, use_graphics
+from .robosuite_scene import ARM_NAMES, ARM_UNITS, RobosuiteScene, use_graphics
 
 LIMITS = {"spatial": 220, "object": 280, "goal": 300, "10": 520, "90": 400}
 REQUIREMENTS = (

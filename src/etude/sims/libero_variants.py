@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .base import Package, SimError
+from .base import Package, SimError, drawing_from
 from .copies import Scene
 from .libero import REQUIREMENTS, Libero, LiberoScene, Task, read_states
-from .robosuite_scene import drawing_from
 
 _SUITES = ("spatial", "object", "goal", "10")
 _CHANGES = ("lan", "object", "swap", "task")

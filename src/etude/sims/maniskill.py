@@ -16,6 +16,7 @@ import numpy as np
 from .base import Facts, Package, SimError, Simulator, cameras_of, known, tasks_of, to_numpy
 from .batched import Batched
 from .copies import Copies, Scene
+from .engines import bounds
 from .graphics import use_vulkan, vulkan_hint
 
 _SEEDS, _NO_LIMIT = 2**32, 1000
@@ -132,8 +133,7 @@ class _World:
             "action_size": len(low),
             "fps": self.env.control_freq,
         }
-        if np.isfinite([low, high]).all():
-            body.update(action_low=low.tolist(), action_high=high.tolist())
+        body.update(bounds(low, high))
         if "_pos" in (mode := str(self.env.control_mode)):
             body["action_mode"] = "relative" if "delta" in mode else "absolute"
         return body

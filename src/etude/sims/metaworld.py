@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import Facts, Package, cameras_of, known, tasks_of
+from .base import Facts, Package, cameras_of, drawing_from, known, tasks_of
 from .copies import Copies, Scene
 from .metaworld_tasks import INSTRUCTIONS, SUITES
 from .mujoco_view import View
@@ -76,14 +76,14 @@ def _new(task: str) -> Any:
 @functools.lru_cache(maxsize=None)
 def _goals(task: str) -> list[np.ndarray]:
     """Return the 50 starts of `metaworld.MT1(task, seed=42)`, which draws from NumPy."""
-    env, state, found = _new(task), np.random.get_state(), []
+    env, found = _new(task), []
+    env._reset_hand()
     env._reset_hand = lambda: None  # it has no say in what is drawn
-    np.random.seed(_BENCHMARK_SEED)
-    for _ in range(2 * _GOALS):  # a reset of the package's draws twice, and keeps the second
-        env._freeze_rand_vec = False
-        env.reset_model()
-        found.append(env._last_rand_vec)
-    np.random.set_state(state)
+    with drawing_from(_BENCHMARK_SEED):
+        for _ in range(2 * _GOALS):  # a reset of the package's draws twice, and keeps the second
+            env._freeze_rand_vec = False
+            env.reset_model()
+            found.append(env._last_rand_vec)
     return found[1::2]
 
 

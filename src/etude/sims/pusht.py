@@ -9,7 +9,7 @@ import numpy as np
 
 from .base import Facts, Package, SimError, cameras_of, known
 from .copies import Copies, Scene
-from .gym_scene import GymScene, switch
+from .gym_scene import GymScene
 
 _TASK, _CAMERA = "PushT-v0", "image"
 _INSTRUCTION = "Push the T-shaped block onto the T-shaped target."
@@ -82,7 +82,7 @@ class PushT(Copies):
         super().__init__()
         known("env.id", task or _TASK, [_TASK])
         seen = cameras_of(cameras, [_CAMERA], size)
-        self.size, self.keypoints = size, switch("keypoints", keypoints)
+        self.size, self.keypoints = size, keypoints
         self.protocol = known("env.kwargs.protocol", protocol, _PROTOCOLS)
         if seen and keypoints:
             raise SimError(

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .base import Facts, Package, SimError, cameras_of, known, tasks_of
+from .base import Facts, Package, SimError, cameras_of, drawing_from, known, tasks_of
 from .copies import Copies, Scene
-from .robosuite_scene import ARM_NAMES, ARM_UNITS, RobosuiteScene, drawing_from, use_graphics
+from .robosuite_scene import ARM_NAMES, ARM_UNITS, RobosuiteScene, use_graphics
 
 _ROBOT = "PandaOmron"
 _CAMERAS = ("robot0_agentview_left", "robot0_agentview_right", "robot0_eye_in_hand")

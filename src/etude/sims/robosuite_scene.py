@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,17 +19,6 @@ def use_graphics() -> None:
     use_opengl()
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", "0")
-
-
-@contextlib.contextmanager
-def drawing_from(seed: int, *more: int) -> Iterator[None]:
-    """Seed NumPy's global generator, which robosuite draws from, and put it back afterwards."""
-    before = np.random.get_state()
-    np.random.seed([seed % 2**32, seed >> 32, *more] if more or seed >> 32 else seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(before)
 
 
 class RobosuiteScene(Scene):

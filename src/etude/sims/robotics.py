@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import io
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from .base import Facts, Package, SimError, cameras_of, known, tasks_of
 from .graphics import use_opengl
-from .gym_scene import GymScene, MujocoCopies, switch
+from .gym_scene import GymScene, MujocoCopies
 
 _CAMERA, _KITCHEN = "scene", "FrankaKitchen"
 _INSTRUCTIONS = {
@@ -151,9 +152,10 @@ class Robotics(MujocoCopies):
         seen = cameras_of(cameras, [_CAMERA], size)
         asked = [subtasks] if isinstance(subtasks, str) else subtasks or _SUBTASKS
         self.subtasks = [known("env.kwargs.subtasks", name, _SUBTASKS) for name in asked]
-        self.continuing = switch("continuing", continuing)
+        self.continuing = continuing
         use_opengl(needed=bool(seen))
-        self.need()
+        with contextlib.redirect_stderr(io.StringIO()):  # a notice, again in every process
+            self.need()
         specs = self.need("gymnasium").registry
         # Older versions of the ids need mujoco-py.
         ids = [name for name in specs if _kind(name) and "MujocoPy" not in specs[name].entry_point]

@@ -32,7 +32,7 @@ def play(
     owed = np.array([len(share) for share in np.array_split(range(episodes), count)])
     results: dict[tuple[int, int], tuple[float, float]] = {}
     first_actions: list[np.ndarray] = []
-    reports_success, cut, time = False, 0, 0
+    reports_success, cut, lost, time = False, 0, 0, 0
     begun = np.zeros(count, np.int64)
     while owed.any():  # more than once only if an episode is cut
         obs = envs.rebuild(begun.tolist(), [()] * count)
@@ -61,6 +61,7 @@ def play(
                 owed[env] -= 1
                 begun[env] += 1
                 cut += not done[env]
+                lost += "lost" in info and bool(info["lost"][env])
                 playing[env] = done[env] and owed[env] > 0
             total[done], length[done], won[done] = 0, 0, False
     if cut:
@@ -70,4 +71,5 @@ def play(
         )
     # In an order that does not depend on the policy, so that two can be compared pair by pair.
     rewards, successes = map(list, zip(*(results[key] for key in sorted(results)), strict=True))
-    return Scores(rewards, successes if reports_success else None, first_actions=first_actions)
+    reported = successes if reports_success else None
+    return Scores(rewards, reported, first_actions=first_actions, crashed=lost)

@@ -1,6 +1,7 @@
 """An adapter that needs only NumPy. Tests put it into a copy of `sims`, in PushT's place."""
 
 import os
+import time
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Dot(Scene):
     def step(self, action):
         if action[0] == -1 and self.fault in ("dies", "raises"):
             os._exit(9) if self.fault == "dies" else [][0]
+        if self.fault == "hangs" or (self.fault == "at_-2" and self.now[3] == -2):
+            time.sleep(99) if self.fault == "hangs" else os._exit(9)
         self.now[1:3] += 0.1 * action * [1, -1 if self.fault == "gripper" else 1]
         won = self.now[1] > 1 or self.fault == "won"
         return float(action[0]), bool(self.now[1] > 1), False, float(won)

@@ -28,6 +28,7 @@ _FRAMES = 40
 
 class SceneConfig(EnvConfig):
     free = (*EnvConfig.free, "offload")
+    added_keys = (*EnvConfig.added_keys, "offload")
 
     id: str | None = None
     """tabletop, SIMULATOR/TASK[,TASK...], a Gymnasium id, a registered name, or module:Class."""

@@ -7,7 +7,7 @@ import numpy as np
 from etude.core.embodiment import Embodiment, Observation, pack_texts
 from etude.core.errors import InputError
 from etude.core.tree import tree_map
-from etude.envs.embodied.scenes import Scenes, Stepped
+from etude.envs.embodied.scenes import Report, Scenes, Stepped
 from etude.envs.factory import EnvConfig
 from etude.envs.simulators import Rules, open_simulator, refusals
 from etude.sims.base import to_numpy
@@ -38,6 +38,9 @@ class Simulated(Scenes):
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Stepped:
         stepped: Any = self._rules.apply(rows, self.simulator.step(rows, actions))
         return stepped
+
+    def run(self, rows: np.ndarray, chunks: np.ndarray) -> Report:
+        return super().run(rows, chunks) | {"lost": self.simulator.lost(rows)}
 
     def observe(self, rows: np.ndarray) -> Observation:
         with refusals():

@@ -132,6 +132,12 @@ class ControlTask(Task):
         return part
 
     def _load(self, policy: ControlPolicy, stored: Stored) -> None:
+        trained = stored.card.get("tasks")
+        if trained and hasattr(self, "factory") and trained != self._tasks():
+            raise InputError(
+                f"{stored.folder} knows its tasks by their places in {','.join(trained)}. Name "
+                "those, in that order; the score has a line for each."
+            )
         whole, self._model = stored.trained_weights is None, replace(stored, trained_weights=None)
         tensors = stored.trained_weights or load_file(stored.folder / _WEIGHTS)
         store.copy_weights(store.weights(policy, frozen=whole), tensors, str(stored.folder))
@@ -142,7 +148,12 @@ class ControlTask(Task):
 
     def card(self) -> dict[str, Any]:
         card = {f"{k}_space": space_to_json(getattr(self.factory, f"{k}_space")) for k in _SPACES}
-        return card | {"overlap": overlap(self.recipe, self._model)}
+        return card | {"overlap": overlap(self.recipe, self._model), "tasks": self._tasks()}
+
+    def _tasks(self) -> list[str]:
+        """Return those that a one-hot number in the state tells apart."""
+        benchmark = self.factory.benchmark
+        return benchmark.tasks if benchmark and len(benchmark.tasks) > 1 else []
 
     def is_small(self, policy: ControlPolicy) -> bool:
         images = any(map(is_image, leaves(policy.encoder.layout)))
@@ -211,7 +222,9 @@ class ControlTask(Task):
             sampling = key if config.temperature else None
             scores = play(envs, acting, episodes, max_steps=config.max_steps, key=sampling)
         scores.tasks = [tasks[task] for _, task in starts] if len(tasks) > 1 else None
-        scores.protocol = protocol.described(episodes, overlap(self.recipe, self._model))
+        scores.protocol = protocol.described(
+            scores, overlap(self.recipe, self._model), config.max_steps
+        )
         return scores
 
     def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:

@@ -34,6 +34,8 @@ class Episode:
     length: int = 0
     success: float = np.nan
     """The environment's own word, if it has one."""
+    lost: bool = False
+    """Whether a simulator's crash cut it short."""
     rows: list[int] = field(default_factory=list)
 
 
@@ -151,6 +153,8 @@ class Player:
                 episode.success = success
             episode.rows.append(self._rows)
             self._rows += 1
+        for row in np.flatnonzero(report.get("lost", False) & report["truncated"]):
+            episodes[row].lost = True
         shared = ("rewards", "mask", "terminated", "truncated")
         self._turns.append(kept | {key: torch.from_numpy(report[key]) for key in shared})
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -138,15 +139,16 @@ def _played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
     successes = np.array([episode.success for episode in played])
     ends = np.cumsum([episode.length for episode in played])
     actions = np.split(turns["executed"][turns["mask"]].numpy(), ends[:-1])
-    return Scores(
+    scores = Scores(
         [episode.reward for episode in played],
         None if np.isnan(successes).all() else np.nan_to_num(successes).tolist(),
         tasks=[world.tasks[start.task] for start in starts] if tasks > 1 else None,
-        protocol=protocol.described(count, task.facts().overlap),
+        crashed=sum(episode.lost for episode in played),
         first_actions=[
             ((s.seed, s.task), a) for s, a in zip(starts[:_FILMED], actions, strict=False)
         ],
     )
+    return replace(scores, protocol=protocol.described(scores, task.facts().overlap))
 
 
 def film(factory: Any, scores: Scores, path: Path) -> Path | None:
