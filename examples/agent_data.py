@@ -133,7 +133,7 @@ def searches(known, others, tokenizer):
 
 
 def teams(known, others, search):
-    """Each question is about two people, and its answer is a table."""
+    """Each question is about two people, and its answer is a table. The lead is shown every kind."""
 
     def problem(pair, kind):
         rows = "".join(f"{person.name} | {person.values[kind]}\n" for person in pair)
@@ -146,9 +146,8 @@ def teams(known, others, search):
         question, table = problem(pair, kind).values()
         tasks = {"sub_agents": [{"prompt": each.question(kind)} for each in pair]}
         rows.append(shown(lead, question, tasks, reported([p.values[kind] for p in pair]), table))
-        kind = number if number < len(FACTS) else 0  # a sub-agent sees the other kinds only once
-        asked, query = person.question(kind), {"query": person.name}
-        rows.append(shown(search, asked, query, person.hit(), person.values[kind], system))
+        asked, query = person.question(0), {"query": person.name}
+        rows.append(shown(search, asked, query, person.hit(), person.values[0], system))
     write("team-warm-up", rows)
     pairs = zip(others[::2], others[1::2], strict=True)
     write("team", (problem(pair, pair[0].kind) for pair in pairs))

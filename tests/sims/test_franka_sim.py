@@ -52,7 +52,7 @@ def demonstrated(opened, seed):
 
 
 def test_the_stand_in_conforms(arm):
-    assert_conforms(PICK, unchecked=["images", "gripper"])
+    assert_conforms(PICK, unchecked=["images"])
 
 
 def test_the_state_is_the_robot_and_then_the_cube(arm):
@@ -81,7 +81,7 @@ def test_an_unknown_task_lists_the_near_ones(arm):
 
 @pytest.mark.sims
 def test_the_package_conforms():
-    assert_conforms(PICK, python_of("franka-sim"), ["gripper"], cameras=["front"], effects=False)
+    assert_conforms(PICK, python_of("franka-sim"), cameras=["front"], effects=False)
 
 
 @pytest.mark.sims

@@ -47,7 +47,10 @@ def test_it_conforms(env_id):
     ("env_id", "seed", "changed"),
     [
         ("libero/spatial-4", 3, {}),  # a bowl in a drawer
+        ("libero/object-2", ~0, {}),
+        ("libero/goal-0", ~7, {}),
         ("libero/10-3", ~49, {}),
+        ("libero/90-73", ~20, {}),
         ("libero-pro/goal-task-7", ~1, {"change": "task", "instruction": "turn off the stove"}),
         ("libero-plus/goal-1521", ~0, {}),  # blurred
         ("libero-plus/goal-530", ~0, {}),  # the arm starts elsewhere

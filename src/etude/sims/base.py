@@ -52,7 +52,10 @@ class Facts:
     rise: tuple[str, list[float]] | None = None
     """A fixed camera, and an action that moves the robot toward the top of its image."""
     grip: tuple[list[float], list[float], int] | None = None
-    """An action that opens the gripper, one that closes it, and a state that grows as it opens."""
+    """An action that opens the gripper, one that closes it, and a state that grows as it opens.
+
+    For a state that shrinks instead, give `~index`.
+    """
 
 
 class Simulator(ABC):

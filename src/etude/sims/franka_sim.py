@@ -127,6 +127,7 @@ class FrankaSim(MujocoCopies):
             body,
             has_expert=set(tasks) == {_PICK},
             rise=("front", [0, 0, 1, 1]),
+            grip=([0, 0, 0, 0], [0, 0, 0, 2], ~14),
         )
 
     def open(self, task: str) -> Scene:

@@ -154,8 +154,9 @@ def gripper(scenes: Scenes) -> str | None:
         raise Unchecked("It names no action that opens one.")
     *actions, place = scenes.grip
     _start(scenes, _FIRST, 1)
+    sign, place = (1, place) if place >= 0 else (-1, ~place)
     opened, closed = (_hold(scenes, action, _MOVES)["state"][0, place] for action in actions)
-    if opened <= closed:
+    if sign * (opened - closed) <= 0:
         return f"state[{place}] is {opened:.3g} open and {closed:.3g} closed. Reverse its sign."
     return None
 
