@@ -25,7 +25,7 @@ from etude.run.job import Job
 
 Checks = Iterator[tuple[str, bool]]
 GAINS = {"calc-x-small": 0.15, "search-r1-small": 0.15, "rstar2-small": 0.01}
-GAINS |= {"wideseek-small": 0.01}
+GAINS |= {"wideseek-small": 0.05}
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 EPISODES, TURNS, TOKENS = 32, 6, 4
 

@@ -133,7 +133,11 @@ def searches(known, others, tokenizer):
 
 
 def teams(known, others, search):
-    """Each question is about two people, and its answer is a table. The lead is shown every kind."""
+    """Each question is about two people, and its answer is a table.
+
+    A sub-agent is shown to report a name from the document, but not which. Shown one kind alone, it
+    never tries another, and shown the right ones, it has little left to learn.
+    """
 
     def problem(pair, kind):
         rows = "".join(f"{person.name} | {person.values[kind]}\n" for person in pair)
@@ -146,8 +150,8 @@ def teams(known, others, search):
         question, table = problem(pair, kind).values()
         tasks = {"sub_agents": [{"prompt": each.question(kind)} for each in pair]}
         rows.append(shown(lead, question, tasks, reported([p.values[kind] for p in pair]), table))
-        asked, query = person.question(0), {"query": person.name}
-        rows.append(shown(search, asked, query, person.hit(), person.values[0], system))
+        asked, query, any_ = person.question(kind), {"query": person.name}, number % len(FACTS)
+        rows.append(shown(search, asked, query, person.hit(), person.values[any_], system))
     write("team-warm-up", rows)
     pairs = zip(others[::2], others[1::2], strict=True)
     write("team", (problem(pair, pair[0].kind) for pair in pairs))
