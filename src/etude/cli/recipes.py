@@ -12,7 +12,7 @@ from etude.core.recipe import escape, read_recipe, shipped, to_yaml
 def listing() -> str:
     """Name each shipped recipe, with the comment that it opens with."""
     lines = (
-        f"{name:<22}{path.read_text().splitlines()[0].lstrip('# ')}"
+        f"{name:<23} {path.read_text().splitlines()[0].lstrip('# ')}"
         for name, path in shipped().items()
     )
     return "\n".join([*lines, "", "`etude recipes NAME` prints one with every key explained."])
