@@ -135,8 +135,7 @@ def searches(known, others, tokenizer):
 def teams(known, others, search):
     """Each question is about two people, and its answer is a table.
 
-    A sub-agent is shown to report a name from the document, but not which. Shown one kind alone, it
-    never tries another, and shown the right ones, it has little left to learn.
+    A sub-agent is shown the first kind, and the second once: with one alone it never tries another.
     """
 
     def problem(pair, kind):
@@ -150,8 +149,9 @@ def teams(known, others, search):
         question, table = problem(pair, kind).values()
         tasks = {"sub_agents": [{"prompt": each.question(kind)} for each in pair]}
         rows.append(shown(lead, question, tasks, reported([p.values[kind] for p in pair]), table))
-        asked, query, any_ = person.question(kind), {"query": person.name}, number % len(FACTS)
-        rows.append(shown(search, asked, query, person.hit(), person.values[any_], system))
+        kind = int(number == 1)
+        asked, query = person.question(kind), {"query": person.name}
+        rows.append(shown(search, asked, query, person.hit(), person.values[kind], system))
     write("team-warm-up", rows)
     pairs = zip(others[::2], others[1::2], strict=True)
     write("team", (problem(pair, pair[0].kind) for pair in pairs))

@@ -171,7 +171,8 @@ class Bridge(Simulator):
         return answers
 
     def lost(self, rows: np.ndarray) -> np.ndarray:
-        return np.isin(rows, [row for each in self._guests for row in each.lost])
+        cut = set[int]().union(*(each.lost for each in self._guests))
+        return np.array([row in cut for row in rows.tolist()], bool)
 
     def reset(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> None:
         for row, *start in zip(rows.tolist(), seeds.tolist(), tasks.tolist(), strict=True):

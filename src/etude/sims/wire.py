@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import mmap
 import os
 import socket
@@ -75,7 +76,7 @@ class Wire:
             if "$array" not in value:
                 return value
             kind, shape = value["$array"]
-            count = int(np.prod(shape))
+            count = math.prod(shape)
             array = np.frombuffer(block, kind, count, start) if count else np.zeros(0, kind)
             start += array.nbytes
             return array.reshape(shape).copy()
