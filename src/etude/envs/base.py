@@ -91,5 +91,9 @@ def final_observations(obs: Any, done: np.ndarray) -> np.ndarray:
     return final
 
 
+def put_rows(into: Any, rows: np.ndarray, values: Any) -> None:
+    tree_map(lambda array, value: array.__setitem__(rows, value), into, values)
+
+
 def success_of(info: dict[str, Any]) -> dict[str, Any]:
     return next(({"success": np.asarray(info[key]) > 0} for key in SUCCESS_KEYS if key in info), {})

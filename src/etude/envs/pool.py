@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from etude.core.errors import InputError, first_line, require, suggest
 from etude.core.tree import tree_map
-from etude.envs.base import Envs, EpisodeSeeds, StepResult, final_observations, success_of
+from etude.envs.base import Envs, EpisodeSeeds, StepResult, final_observations, put_rows, success_of
 from etude.envs.sparse import require_success
 
 METAWORLD = "metaworld/"
@@ -109,7 +109,7 @@ class PoolEnvs(Envs):
 
     def _reset(self, rows: np.ndarray, obs: Any) -> None:
         for pool, part in self._by_pool(rows):
-            _put(obs, part, pool.reset(part)[0])
+            put_rows(obs, part, pool.reset(part)[0])
 
     def _step(self, rows: np.ndarray, actions: np.ndarray) -> Any:
         """Step some environments, and return the results in arrays with a row for every one."""
@@ -118,7 +118,7 @@ class PoolEnvs(Envs):
             *arrays, info = pool.step(actions[part], part)
             result = (*arrays, success_of(info))
             merged = merged or tree_map(lambda x: np.zeros_like(x, shape=self._shape(x)), result)
-            _put(merged, part, result)
+            put_rows(merged, part, result)
         return merged
 
     def _shape(self, rows: np.ndarray) -> tuple[int, ...]:
@@ -137,7 +137,7 @@ class PoolEnvs(Envs):
         for time in range(lengths.max()):
             rows = np.flatnonzero(lengths > time)
             now[rows] = [actions[row][time] for row in rows.tolist()]
-            _put(obs, rows, tree_map(lambda x, rows=rows: x[rows], self._step(rows, now)[0]))
+            put_rows(obs, rows, tree_map(lambda x, rows=rows: x[rows], self._step(rows, now)[0]))
         return obs
 
     def step(self, actions: np.ndarray) -> StepResult:
@@ -161,10 +161,6 @@ class PoolEnvs(Envs):
 
     def close_extras(self, **_: Any) -> None:
         self._pools.clear()
-
-
-def _put(into: Any, rows: np.ndarray, values: Any) -> None:
-    tree_map(lambda array, value: array.__setitem__(rows, value), into, values)
 
 
 def available_cores() -> int:

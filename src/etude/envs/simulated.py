@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from etude.core.tree import tree_map
-from etude.envs.base import Envs, EpisodeSeeds, StepResult, final_observations
+from etude.envs.base import Envs, EpisodeSeeds, StepResult, final_observations, put_rows
 from etude.envs.simulators import Rules, refusals
 from etude.sims.base import Simulator, to_numpy
 
@@ -65,7 +65,7 @@ class SimulatedEnvs(Envs):
             info["lost"] = done & self.simulator.lost(self._rows)
             self._episodes += done
             self._begin(ended)
-            tree_map(lambda all_, new: all_.__setitem__(ended, new), obs, self._observe(ended))
+            put_rows(obs, ended, self._observe(ended))
         return obs, reward, terminated, truncated, info
 
     def close_extras(self, **_: Any) -> None:

@@ -36,7 +36,7 @@ class FeedbackSource(Source):
         self.journal = journal
 
     def is_ready(self) -> bool:
-        return len(self.journal.read(self.after, self._size)) == self._size
+        return self.journal.waiting(self.after) >= self._size
 
     def collect(self, version: int) -> Batch:
         if not (verdicts := self.journal.read(self.after, self._size)):
@@ -52,7 +52,8 @@ class FeedbackSource(Source):
         )
         finished = torch.tensor([s.finished or n < len(s.tokens) for s, n in pairs])
         self.after, self.steps = verdicts[-1].number, self.steps + len(verdicts)
-        self._recent["reward"] += [float(each.accepted) for each in verdicts]
+        rewards = [float(each.accepted) for each in verdicts]
+        self._recent["reward"] += rewards
         self._recent["completion_length"] += counts
         self._recent["staleness"] += (version - made).clamp(min=0).tolist()
         return batch | {
@@ -64,7 +65,7 @@ class FeedbackSource(Source):
             "staleness": (version - made).clamp(min=1),
             "logprob": table([s.logprobs[:n] for s, n in pairs])[0],
             "limit": torch.full_like(ids, self._limit),
-            "reward": torch.tensor([float(each.accepted) for each in verdicts]),
+            "reward": torch.tensor(rewards),
             "failed": torch.zeros_like(finished),
             "terminated": finished,
             "truncated": ~finished,
