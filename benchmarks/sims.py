@@ -24,7 +24,7 @@ LEARNING = {
     "franka-sim": ("rlpd-franka", 0.8),
     "mt10": ("dagger-mt10", 0.6),
 }
-SLOTS, ROUNDS = 4, 9
+SLOTS, ROUNDS, OPENINGS = 4, 5, 7
 
 
 def learning(runs: Runs, part: str) -> Checks:
@@ -63,8 +63,10 @@ def seconds_per_step(*ways: tuple[int, dict[str, Any]]) -> list[float]:
 
 
 def speed(_: Runs) -> Checks:
+    """Software drawing differs by a fifth from one opening to the next, so there are several."""
     apart = {"python": sys.executable}
-    here, there, chunked, both = seconds_per_step((1, {}), (1, apart), (8, {}), (8, apart))
+    ways = (1, {}), (1, apart), (8, {}), (8, apart)
+    here, there, chunked, both = np.median([seconds_per_step(*ways) for _ in range(OPENINGS)], 0)
     for name, own, bridged in (("every step", here, there), ("every eighth", chunked, both)):
         said = f"{own * 1e3:.2f} ms here, {bridged * 1e3:.2f} ms through the bridge"
         yield f"drawing {name}: {said}", bridged <= 1.1 * own

@@ -5,7 +5,7 @@ import pytest
 from support.sims import assert_conforms, played, python_of, scenes, upstream
 
 from etude import InputError
-from etude.sims.metaworld import _goals
+from etude.sims.metaworld import MetaWorld, _goals
 from etude.sims.metaworld_tasks import SUITES
 
 
@@ -23,6 +23,17 @@ def test_the_suites_are_the_packages():
 def test_every_task_has_50_official_states():
     for task in SUITES["MT50"]:
         assert len(np.unique(_goals(task), axis=0)) == 50
+
+
+def test_a_grasp_is_felt_as_the_package_feels_it():
+    scene, felt = MetaWorld("pick-place-v3", 1).open("pick-place-v3"), []
+    scene.reset(0)
+    for _ in range(80):
+        scene.step(scene.advice())
+        env, puck = scene.env, scene.env._get_id_main_object()
+        felt.append(env.touching_object(puck))
+        assert felt[-1] == type(env).__base__.touching_object(env, puck)
+    assert set(felt) == {False, True}
 
 
 def test_an_unknown_task_lists_the_near_ones():

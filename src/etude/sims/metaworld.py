@@ -56,6 +56,14 @@ def _simulator(task: str) -> Any:
         def _reset_hand(self, steps: int = 50) -> None:
             super()._reset_hand(steps if self._freeze_rand_vec else 1)
 
+        def touching_object(self, geom: int) -> bool:
+            """MetaWorld's own wraps every contact in an object, for a quarter of a step's time."""
+            contacts, forces = self.data.contact, self.data.efc_force
+            pairs, rows = contacts.geom, contacts.efc_address
+            near = (pairs == geom).any(1)
+            pads = (self.model.geom(f"{side}pad_geom").id for side in ("left", "right"))
+            return all(forces[rows[near & (pairs == pad).any(1)]].sum() > 0 for pad in pads)
+
         def reset_mocap_welds(self) -> None:
             """MetaWorld's own writes a whole row, and later versions of MuJoCo have longer ones."""
             self.model.eq_data[self.model.eq_type == int(weld), :11] = [0] * 6 + [-1, 0, 0, 0, 5]
