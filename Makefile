@@ -41,7 +41,7 @@ bytecode: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests/support
 
 test: bytecode
-	$(PYTEST) -m 'not extras and not ray and not lerobot and not servers and not sims'
+	$(PYTEST) -m 'not extras and not ray and not lerobot and not servers and not sims and not robots'
 
 test-extras: bytecode
 	$(PYTEST) -m '$(EXTRA_TESTS)'

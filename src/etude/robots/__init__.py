@@ -1,0 +1,1 @@
+"""Hardware, and the safety that every command to it passes through. It needs no torch."""

@@ -1,0 +1,1 @@
+"""One driver for each gripper that is not part of an arm."""

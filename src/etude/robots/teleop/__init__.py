@@ -1,0 +1,1 @@
+"""One driver for each device by which a person moves an arm."""
