@@ -1,7 +1,9 @@
 """Serves an ASGI application on a thread, with a token and with limits on what it takes in."""
 
+import functools
 import ipaddress
 import json
+import os
 import secrets
 import socket
 import threading
@@ -11,6 +13,12 @@ from typing import Any
 from etude.core.errors import InputError, first_line, require
 
 BUSY = "Too many requests are waiting. Try again in a moment."
+TOKEN_VARIABLE = "ETUDE_SERVE_TOKEN"
+HEALTH = "/healthz"
+
+
+def serve_token() -> str | None:
+    return os.environ.get(TOKEN_VARIABLE, "").strip() or None
 
 
 def error_body(message: str, kind: str = "invalid_request_error") -> dict[str, Any]:
@@ -36,14 +44,19 @@ class _Guard:
         self._app, self._token, self._max_bytes, self._free = app, token, max_bytes, max_requests
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if (scope.get("method"), scope["path"]) == ("GET", HEALTH):  # a probe has no token
+            return await self._app(scope, receive, send)
+        refuse = functools.partial(_refuse, scope, send)
         if self._token and not secrets.compare_digest(bearer(scope).encode(), self._token.encode()):
-            return await _refuse(send, 401, "Send the server's token as a bearer token.")
+            return await refuse(401, "Send the server's token as a bearer token.")
         if not self._token and b"origin" in dict(scope["headers"]):  # any page may post to loopback
-            return await _refuse(send, 403, "A web page may call only a server that has a token.")
+            return await refuse(403, "A web page may call only a server that has a token.")
         if not self._free:
-            return await _refuse(send, 429, BUSY)
+            return await refuse(429, BUSY)
         self._free -= 1
         try:
+            if scope["type"] == "websocket":
+                return await self._app(scope, receive, send)
             body, more = bytearray(), True
             while more:
                 if (message := await receive())["type"] != "http.request":
@@ -51,7 +64,7 @@ class _Guard:
                 body += message.get("body", b"")
                 more = message.get("more_body", False)
                 if len(body) > self._max_bytes:
-                    return await _refuse(send, 413, f"Send at most {self._max_bytes} bytes.")
+                    return await refuse(413, f"Send at most {self._max_bytes} bytes.")
             unread = [{"type": "http.request", "body": bytes(body)}]
 
             async def again() -> Any:
@@ -62,10 +75,11 @@ class _Guard:
             self._free += 1
 
 
-async def _refuse(send: Any, status: int, message: str) -> None:
+async def _refuse(scope: Any, send: Any, status: int, message: str) -> None:
+    kind = "websocket.http.response" if scope["type"] == "websocket" else "http.response"
     headers = [(b"content-type", b"application/json")]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": json.dumps(error_body(message)).encode()})
+    await send({"type": f"{kind}.start", "status": status, "headers": headers})
+    await send({"type": f"{kind}.body", "body": json.dumps(error_body(message)).encode()})
 
 
 def _is_loopback(host: str) -> bool:
@@ -104,13 +118,25 @@ def listen(
 
 class Server:
     def __init__(
-        self, app: Any, listener: Listener, max_bytes: int = 2**24, max_requests: int = 4096
+        self,
+        app: Any,
+        listener: Listener,
+        max_bytes: int = 2**24,
+        max_requests: int = 4096,
+        *,
+        websockets: bool = False,
     ) -> None:
         uvicorn, self.url = require("uvicorn", "agents"), listener.url
         guarded = _Guard(app, listener.token, max_bytes, max_requests)
         # A client that reuses a connection just as it is closed would have to send again.
         quiet = {"log_config": None, "access_log": False, "timeout_keep_alive": 3600}
-        config = uvicorn.Config(guarded, lifespan="off", ws="none", **quiet)
+        sockets = {
+            "ws": "websockets-sansio" if websockets else "none",
+            "ws_per_message_deflate": False,
+            # A larger message ends its connection. Up to here, the application can refuse in words.
+            "ws_max_size": 2 * max_bytes + 2**20,
+        }
+        config = uvicorn.Config(guarded, lifespan="off", **sockets, **quiet)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(
             None, self._server.run, "server", [[listener.socket]], daemon=True

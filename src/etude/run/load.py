@@ -8,10 +8,10 @@ from typing import Any
 
 from etude.core import store
 from etude.core.errors import InputError, suggest
-from etude.core.interfaces import Policy
 from etude.core.recipe import Draft, escape, read_recipe
 from etude.core.rng import borrowed_globals
 from etude.core.scores import Scores, difference
+from etude.policies.served import ServedPolicy, is_url
 from etude.rewards.config import RewardConfig
 from etude.run.job import NAMED_BY, Job
 from etude.run.samples import write_completions
@@ -121,20 +121,29 @@ def _keys(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return draft.values
 
 
-def load(
-    model: str | Path, *, policy: Any = None, trust: bool = False, device: str = "auto"
-) -> Policy:
-    """Return a trained policy, whose `predict` takes raw observations, text or messages.
-
-    Args:
-        model: A run, a checkpoint, a model folder or a hub name.
-        policy: The network's class, if it was your own.
-        trust: Import the class that the model names instead.
-    """
+def placed(
+    model: str | Path, policy: Any = None, trust: bool = False, device: str = "auto"
+) -> tuple[Job, dict[str, Any]]:
+    """Return a model's job with its policy built, and its card if Etude wrote it."""
     job, stored = _reopen(model, {"device": device}, {"policy": policy}, trust)
     with borrowed_globals():
         job.place(stored)
-    return job.policy
+    return job, stored.card if stored else {}
+
+
+def load(
+    model: str | Path, *, policy: Any = None, trust: bool = False, device: str = "auto"
+) -> Any:
+    """Return a trained policy, whose `predict` takes raw observations, text or messages.
+
+    Args:
+        model: A run, a checkpoint, a model folder, a hub name, or a server's ws:// address.
+        policy: The network's class, if it was your own.
+        trust: Import the class that the model names instead.
+    """
+    if is_url(model):
+        return ServedPolicy(str(model))
+    return placed(model, policy, trust, device)[0].policy
 
 
 def _scored(

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from etude.core import shards, store
 from etude.core.console import say, warn
-from etude.core.serving import Listener, Server, listen
+from etude.core.serving import TOKEN_VARIABLE, Listener, Server, listen, serve_token
 from etude.data.feedback import Journal
 from etude.engines.choice import build_engine
 from etude.policies.language import LanguagePolicy
@@ -25,13 +24,12 @@ from etude.serve.infill import Infill
 from etude.serve.routes import FEEDBACK, application
 from etude.sources.language.feedback import FeedbackSource
 
-TOKEN_VARIABLE = "ETUDE_SERVE_TOKEN"
 _POLL_S, _OTHER_REQUESTS = 0.1, 1024
 
 
 def serve(session: Session) -> Result:
     job, config = session.job, session.job.recipe.serve
-    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    token = serve_token()
     job.choose_backend(1)
     with contextlib.ExitStack() as cleanup:
         listener = listen(config.host, config.port, token, f"Put a token in {TOKEN_VARIABLE}")
