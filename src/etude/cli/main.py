@@ -75,11 +75,17 @@ def serve(
         str, typer.Option(help="A recipe that extends online-coder.")
     ] = "online-coder",
     fresh: Fresh = False,
+    trust: Trust = False,
 ) -> None:
-    """Complete code for an editor, and learn from its feedback. The same command resumes."""
+    """Serve a policy to robots, or a language model to an editor, from which it learns."""
     from etude.core.recipe import escape
     from etude.run.stopping import OUT_OF_TIME
+    from etude.serve.policy import server
 
+    if server.is_policy(model):
+        if fresh or recipe != "online-coder":
+            raise InputError("--recipe and --fresh are for a language model. Leave them out.")
+        return server.serve(model, _overrides(settings), trust)
     keys = {"policy.model": escape(model), "serve": {}} | _overrides(settings)
     if not etude.train(recipe, keys, fresh=fresh).finished:
         raise typer.Exit(OUT_OF_TIME)

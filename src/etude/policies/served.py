@@ -76,7 +76,7 @@ class ServedPolicy:
             except (LookupError, TypeError, ValueError) as error:
                 raise InputError(f"Pass an observation of {space} ({error!r}).") from None
         if isinstance(obs, Mapping):
-            return dict(obs)
+            return {key: obs[key] for key in ("images", "state", "instruction") if key in obs}
         cameras = self.embodiment.cameras if self.embodiment else {}
         return {"images": dict.fromkeys(cameras, obs)} if cameras else {"state": obs}
 
@@ -103,7 +103,7 @@ class ServedPolicy:
         return self._connection.recv(self.timeout)
 
     def _connect(self) -> None:
-        # With a socket of its own, the library uses no proxy and follows no redirect.
+        # Given a socket, the library follows no redirect.
         line = self._open.enter_context(socket.create_connection(self._address, self.timeout))
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The library limits only the wait for a reply, and a frozen server also blocks a send.
@@ -113,6 +113,7 @@ class ServedPolicy:
         connecting = require("websockets.sync.client", "serve").connect(
             self.url,
             sock=line,
+            proxy=None,
             additional_headers={"Authorization": f"Api-Key {token}"} if token else None,
             compression=None,
             max_size=None,

@@ -1,1 +1,1 @@
-"""Serves a model to an editor, and learns from what its user accepts."""
+"""Serves a policy to robots, or a model to an editor from whose user it learns."""

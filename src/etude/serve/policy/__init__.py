@@ -1,0 +1,1 @@
+"""Serves a control or embodied policy, by the protocol of openpi and by plain HTTP."""
