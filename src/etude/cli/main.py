@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import etude
+from etude.cli import robot
 from etude.core.console import say, show
 from etude.core.errors import EtudeError, InputError
 
@@ -20,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.add_typer(robot.app, name="robot")
 
 RecipeName = Annotated[str, typer.Argument(help="A shipped name or a YAML file.")]
 Settings = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Keys to change.")]
@@ -102,6 +104,7 @@ def evaluate(
     trust: Trust = False,
     video: Annotated[Path | None, typer.Option(help="Draw the first episodes, as a GIF.")] = None,
     completions: Annotated[Path | None, typer.Option(help="Save them all, as JSON Lines.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="One whose env or robot to use.")] = None,
 ) -> None:
     """Score a model on held-out episodes with 95% intervals, or two on the same episodes."""
     import contextlib
@@ -114,11 +117,11 @@ def evaluate(
         raise InputError("--video and --completions are of one model. Evaluate each alone for it.")
     with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints is no result
         if other:
-            found = etude.compare(model, other, _overrides(words), trust=trust)
+            found = etude.compare(model, other, _overrides(words), trust=trust, recipe=recipe)
         else:
-            drawn = {"eval.video": True} if video else {}
+            keys = ({"eval.video": True} if video else {}) | _overrides(words)
             found = etude.evaluate(
-                model, drawn | _overrides(words), trust=trust, video=video, completions=completions
+                model, keys, trust=trust, video=video, completions=completions, recipe=recipe
             )
     if as_json or not other:
         show(json.dumps(found) if as_json else describe_tasks(found))
@@ -131,11 +134,11 @@ def evaluate(
 @app.command()
 def export(
     model: Model,
-    form: Annotated[str, typer.Option("--format", help="hf or adapter.")],
+    form: Annotated[str, typer.Option("--format", help="hf, adapter or onnx.")],
     to: Annotated[Path, typer.Option(help="A new folder.")],
     trust: Trust = False,
 ) -> None:
-    """Write a model in the format of transformers, or its adapters in that of peft."""
+    """Write a model for transformers, its adapters for peft, or a policy as ONNX."""
     show(f"Wrote {etude.export(model, form, to, trust=trust)}")
 
 

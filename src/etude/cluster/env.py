@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from etude.cluster import line
+from etude.cluster import line, robots
 from etude.cluster.host import Seat
 from etude.cluster.peer import Peer
 from etude.cluster.scenes import SceneSession
@@ -30,8 +30,11 @@ class EnvWorker:
     def __init__(self, seat: Seat) -> None:
         keys, given = seat.brief.settings["env"], seat.brief.unpack(["env"]).get("env")
         self.seat = seat
-        if "kind" in seat.brief.settings:
-            self._session: Any = functools.partial(
+        self._session: Any
+        if "robot" in keys:
+            self._session = functools.partial(robots.StationSession, robots.stations(keys))
+        elif "kind" in seat.brief.settings:
+            self._session = functools.partial(
                 SceneSession, SceneFactory(SceneConfig(**keys), given)
             )
         else:

@@ -15,6 +15,7 @@ from etude.cluster.env import RemoteFactory
 from etude.cluster.host import Lost, RankLost, Seat, outcome
 from etude.cluster.peer import Peer
 from etude.cluster.reward import RemoteScorer
+from etude.cluster.robots import RemoteStations
 from etude.cluster.scenes import RemoteScenes
 from etude.core import partition, seeds, shards, store, timeline
 from etude.core.rng import seed_globals
@@ -59,6 +60,8 @@ class RolloutWorker:
             ]
             if name == "reward":
                 task.remote = RemoteScorer(self.peers, seat.rank == 0)
+            elif hasattr(job.recipe.env, "robot"):
+                task.remote = RemoteStations(seat)
             else:
                 embodied = "kind" in seat.brief.settings
                 task.remote = (RemoteScenes if embodied else RemoteFactory)(self.peers)

@@ -44,7 +44,7 @@ class RemoteTrainer:
     def train(self, budget: Budget, position: Position) -> Iterator[Metrics]:
         self._call("begin", budget, position)
         while (metrics := self._call("advance")) is not None:
-            vars(position).update({name: metrics[name] for name in vars(position)})
+            vars(position).update({name: metrics[name] for name in vars(position).keys() & metrics})
             if position.iteration > self._furthest:
                 self._furthest = position.iteration
                 self.workers.progressed()

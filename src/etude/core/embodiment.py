@@ -124,6 +124,15 @@ def single_observation(batch: Observation, row: int) -> Observation:
     }
 
 
+def as_batch(obs: Observation, cameras: Iterable[str]) -> Observation:
+    """The inverse of `single_observation`, with only some cameras."""
+    return {
+        "images": {name: obs["images"][name][None] for name in cameras},
+        "state": obs["state"][None],
+        "instruction": pack_texts([obs["instruction"]]),
+    }
+
+
 def join_rows(parts: list[Any]) -> Any:
     """Put trees of arrays end to end. Instructions are padded to the longest."""
     first = parts[0]

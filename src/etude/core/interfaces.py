@@ -75,6 +75,10 @@ class Source(ABC):
     def collect(self, version: int) -> Batch:
         """Return a batch, which is empty if there is nothing to learn from yet."""
 
+    def poll(self, version: int) -> bool:
+        """Say whether an iteration can begin. If not, it has waited a moment."""
+        return True
+
     def collect_alone(self, version: int) -> Batch:
         """Collect, and leave nothing running meanwhile, as the next update may be traced."""
         return self.collect(version)

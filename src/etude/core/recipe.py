@@ -69,12 +69,16 @@ class Draft:
             key = f"{prefix}{name}"
             cluster_keys.open_up(self.values, key)
             # Sections merge key by key. So do constructor arguments, but not what is inside one.
-            merges = isinstance(value, Mapping) and key.count(".") < 2 and all(map(_is_name, value))
+            # All of a robot merges, but for a part that is given a driver.
+            merges = isinstance(value, Mapping) and all(map(_is_name, value))
+            of_robot = key.startswith("env.robot.")
+            merges = merges and ("driver" not in value if of_robot else key.count(".") < 2)
             if merges and (value or "." not in key):
                 self.values.setdefault(key, {})
                 self.update(value, origin, f"{key}.")
                 continue
-            if value is None and any(k.startswith(f"{key}.") for k in self.values) and not prefix:
+            has_keys = any(k.startswith(f"{key}.") for k in self.values)
+            if value is None and has_keys and not (prefix or of_robot):
                 continue  # a heading with nothing under it
             for old in [k for k in self.values if k == key or k.startswith(f"{key}.")]:
                 del self.values[old]
@@ -187,6 +191,15 @@ def read_recipe(
     for layer in draft.layers:
         draft.update(layer.settings, layer.origin)
     return draft
+
+
+def section_of(recipe: str | Path, name: str) -> dict[str, Any]:
+    """Return one section of a recipe, as overrides. Its stages have no say."""
+    draft = read_recipe(recipe)
+    shared = {key: value for key, value in draft.values.items() if key.split(".")[0] != "stages"}
+    if not isinstance(section := Draft("", shared).resolve().get(name), dict):
+        raise InputError(f"{recipe} has no section `{name}`. Give a recipe that does.")
+    return escape(section)
 
 
 def escape(data: Any) -> Any:

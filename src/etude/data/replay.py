@@ -139,12 +139,12 @@ class Replay:
         frames = dict(zip(self._frames.dtype.names or (), self._parts, strict=True))
         return frames | {name: self._columns[name] for name in _STEP}
 
-    def ledger(self) -> Ledger:
+    def ledger(self, name: str = "replay") -> Ledger:
         def read(rows: range) -> dict[str, torch.Tensor]:
             at = np.arange(rows.start, rows.stop) % self.capacity
-            return {name: torch.from_numpy(x[at]) for name, x in self._stored().items()}
+            return {key: torch.from_numpy(x[at]) for key, x in self._stored().items()}
 
-        return Ledger("replay", self.rows, self._frames.itemsize + self._steps.itemsize, read)
+        return Ledger(name, self.rows, self._frames.itemsize + self._steps.itemsize, read)
 
     def load(self, stored: StoredLedger) -> None:
         self.rows, columns = stored.rows[-self.capacity :], self._stored()

@@ -105,6 +105,9 @@ class Worker:
             raise reply
         return reply
 
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
     def hang_up(self) -> None:
         self._pipe.close()
 

@@ -18,13 +18,12 @@ from etude.core.errors import EtudeError, InputError
 from etude.core.recipe import Draft, to_yaml
 from etude.core.tree import tree_map
 from etude.data.lerobot import Writer
-from etude.envs.embodied.teleop import require_expert, teleoperator
+from etude.envs.embodied.teleop import require_expert
 from etude.run import folder as run_folder
 from etude.run import resume
 from etude.run.job import Job
 from etude.run.session import Result
 from etude.run.stopping import Deadline
-from etude.run.tasks.embodied import sources
 from etude.sources.embodied.drivers import Stepping
 from etude.sources.embodied.player import Start, queued
 
@@ -39,7 +38,7 @@ def collection_job(draft: Draft, given: dict[str, Any]) -> Job:
     job = Job(draft, given, learns=False)
     recipe = job.recipe
     by = recipe.collect.by
-    if by == "auto" and recipe.teleop.name != "scripted":
+    if by == "auto" and (recipe.teleop.name != "scripted" or hasattr(recipe.env, "robot")):
         by = "teleop"
     elif by == "auto":
         by = "policy" if recipe.policy.model else "expert"
@@ -79,7 +78,7 @@ def collect(job: Job, started: float, fresh: bool) -> Result:
         driver = _driver(job)
         key, expert = seeds.key(job.recipe.seed, "collect"), task.factory.world.has_expert
         with (
-            contextlib.closing(sources.player(task, 1, key, advises=expert)) as player,
+            contextlib.closing(task.player(1, key, advises=expert)) as player,
             run_folder.locked(folder),
         ):
             if fresh:
@@ -108,12 +107,8 @@ def _driver(job: Job) -> Stepping:
         require_expert(world, "collect.expert_share")
         if config.by == "teleop":
             raise InputError("collect.expert_share replaces a policy, not a person. Remove it.")
-    return Stepping(
-        world.embodiment,
-        task.acting if job.recipe.policy.model else None,
-        teleoperator(job.recipe.teleop, world) if config.by == "teleop" else None,
-        samples=config.sample,
-    )
+    acting = task.acting if job.recipe.policy.model else None
+    return task.stepping(acting, operated=config.by == "teleop", samples=config.sample)
 
 
 def list_changes(old: dict[str, Any], new: dict[str, Any]) -> str:

@@ -15,13 +15,14 @@ from etude.core import store
 from etude.core.console import say
 from etude.core.errors import InputError
 from etude.data.feedback import FOLDER as FEEDBACK
+from etude.data.spool import FOLDER as SPOOL
 
 RUN_FORMAT = 1
 _MARKER = "run.json"
 _CONTENTS = (
     *("checkpoints", "model", "best", "metrics.jsonl", "summary.json", "config.yaml"),
     *("curves.png", "episode.gif", "samples.md", "tensorboard", "wandb", "swanlab", "profile.json"),
-    *("traces.html", FEEDBACK),
+    *("traces.html", FEEDBACK, SPOOL),
 )
 STAGED = (*_CONTENTS, "stages", "stages.json")
 
@@ -44,7 +45,7 @@ def claim(folder: Path, contents: Sequence[str] = _CONTENTS) -> Iterator[None]:
             yield
         except InputError:
             begun = any(iterate_metrics(folder)) or any(folder.glob("stages/*/config.yaml"))
-            if not (was_a_run or begun or (folder / FEEDBACK).exists()):
+            if not (was_a_run or begun or any((folder / n).exists() for n in (FEEDBACK, SPOOL))):
                 for path in (folder / name for name in (*contents, _MARKER, ".lock")):
                     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):

@@ -219,6 +219,7 @@ class Job:
         threads = torch.get_num_threads()
         try:
             with borrowed_globals(), contextlib.closing(self.task):
+                self.task.stored = stored
                 self.settle(self.task.open())
                 if placed:
                     self.place(stored, hollow=hollow)

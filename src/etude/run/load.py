@@ -8,11 +8,12 @@ from typing import Any
 
 from etude.core import store
 from etude.core.errors import InputError, suggest
-from etude.core.recipe import Draft, escape, read_recipe
+from etude.core.recipe import Draft, escape, read_recipe, section_of
 from etude.core.rng import borrowed_globals
 from etude.core.scores import Scores, difference
 from etude.policies.served import ServedPolicy, is_url
 from etude.rewards.config import RewardConfig
+from etude.robots.config import reaches_outside
 from etude.run.job import NAMED_BY, Job
 from etude.run.samples import write_completions
 from etude.run.stored import Stored, open_stored
@@ -22,7 +23,7 @@ _POSING = ("seed", "env", "data", "reward", "eval")
 _PROMPTING = ("system_prompt", "template", "chat")
 _VIEWING = ("data.cameras", "data.image_size", "env.cameras")
 _SERVING = ("rollout.engine", "rollout.url", "rollout.server", "serve")
-_FORMATS = ("hf", "adapter")
+_FORMATS = ("hf", "adapter", "onnx")
 
 
 def _reopen(
@@ -89,6 +90,8 @@ def _reopen(
     if "env" in given and not trust:
         places = {key: draft.lookup(key) for key in ("env.python", "env.url")}
         _require_named(model, {key: place for key, place in places.items() if place}, asked)
+    if "env" in given and not trust and hasattr(getattr(job.recipe, "env", None), "robot"):
+        _require_own_robot(model, draft, asked)
     if "agent" in given and not trust and hasattr(job.recipe, "agent"):
         _require_named(model, job.recipe.agent.needs_trust(), asked)
     return job, stored
@@ -103,6 +106,17 @@ def _require_named(model: str | Path, risky: dict[str, str], asked: dict[str, An
                 f"{model} names {key}={value}, and using that runs code, reads files or sends "
                 "text away. If you trust it, add --trust (trust=True in Python), or set that key "
                 "yourself."
+            )
+
+
+def _require_own_robot(model: str | Path, draft: Draft, asked: dict[str, Any]) -> None:
+    """A stored recipe chooses no hardware, no host and no code, nor the limits of a real arm."""
+    stored = {k: v for k, v in draft.values.items() if k.startswith("env.robot") and k not in asked}
+    for key, value in stored.items():
+        if reaches_outside(key.rpartition(".")[2], value):
+            raise InputError(
+                f"{model} names {key}, and using that opens hardware, another machine or code. "
+                "Give your own robot with --recipe. Or, if you trust it, add --trust."
             )
 
 
@@ -146,6 +160,15 @@ def load(
     return placed(model, policy, trust, device)[0].policy
 
 
+def _in_the_env_of(recipe: str | Path | None, overrides: Mapping[str, Any] | None) -> Any:
+    if recipe is None:
+        return overrides or {}
+    env = {f"env.{key}": value for key, value in section_of(recipe, "env").items()}
+    blank = {"env.engine": "auto", "env.workers": 0, "env.max_episode_steps": None}
+    # The first two clear what is stored, which the recipe's own would be merged with.
+    return {"env": {"kwargs": {}, "robot": {}}} | blank | env | dict(overrides or {})
+
+
 def _scored(
     model: str | Path,
     overrides: Mapping[str, Any],
@@ -154,8 +177,6 @@ def _scored(
     video: str | Path | None = None,
     off_limits: Collection[str] = (),
 ) -> tuple[Job, Scores]:
-    if video and not (Path(video).suffix == ".gif" and Path(video).parent.is_dir()):
-        raise InputError(f"Can't write a video to {video}. Give a .gif in a folder that exists.")
     job, stored = _reopen(model, overrides, given, trust)
     if job.recipe.eval.episodes == 0:
         if "eval.episodes" in _keys(overrides):
@@ -182,12 +203,23 @@ def evaluate(
     trust: bool = False,
     video: str | Path | None = None,
     completions: str | Path | None = None,
+    recipe: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Score a model on held-out episodes, and return what summary.json has under `eval`."""
+    """Score a model on held-out episodes, and return what summary.json has under `eval`.
+
+    A `recipe` gives the environment, in place of the one that the model was trained in.
+    """
+    overrides = _in_the_env_of(recipe, overrides)
+    if video and not (Path(video).suffix == ".gif" and Path(video).parent.is_dir()):
+        raise InputError(f"Can't write a video to {video}. Give a .gif in a folder that exists.")
+    if is_url(model):
+        from etude.run.tasks.robot import served
+
+        return served.evaluate(str(model), overrides, video).summary()
     if completions and (Path(completions).exists() or not Path(completions).parent.is_dir()):
         raise InputError(f"Can't write {completions}. Give a new file in a folder that exists.")
     given = {"env": env, "policy": policy, "reward": reward, "agent": agent}
-    scores = _scored(model, overrides or {}, given, trust, video)[1]
+    scores = _scored(model, overrides, given, trust, video)[1]
     if completions:
         write_completions(Path(completions), scores.completions)
     return scores.summary()
@@ -203,15 +235,16 @@ def compare(
     reward: Any = None,
     agent: Any = None,
     trust: bool = False,
+    recipe: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score two models on the episodes that the first is evaluated on.
 
     Return their scores as `first` and `second`, and as `difference` what the second gains.
     """
     given = {"env": env, "policy": policy, "reward": reward, "agent": agent}
-    tasks, trained = [], set[str]()
+    tasks, trained, overrides = [], set[str](), _in_the_env_of(recipe, overrides)
     for model in (first, second):
-        job, stored = _reopen(model, overrides or {}, given, trust)
+        job, stored = _reopen(model, overrides, given, trust)
         tasks.append(job.task)
         trained |= lineage.trained_episodes(stored or lineage.exported(model))
         has_agent = stored is not None and "agent" in stored.card["recipe"]
@@ -224,11 +257,11 @@ def compare(
             f"{first} and {second} are different kinds of model. Evaluate them apart, or name "
             "the one with an agent first."
         )
-    job, one = _scored(first, overrides or {}, given, trust, off_limits=trained)
+    job, one = _scored(first, overrides, given, trust, off_limits=trained)
     posed = {key: value for key, value in job.settings().items() if key in _POSING}
     for key in _PROMPTING:  # how a model is spoken to is its own
         posed.get("data", {}).pop(key, None)
-    asked = _keys(overrides or {})
+    asked = _keys(overrides)
     for key in (key for key in _VIEWING if not any(name.startswith(key) for name in asked)):
         section, _, name = key.partition(".")  # and so is how it names and scales its cameras
         posed.get(section, {}).pop(name, None)
@@ -244,18 +277,21 @@ def compare(
 def export(
     model: str | Path, form: str, to: str | Path, *, policy: Any = None, trust: bool = False
 ) -> Path:
-    """Write a model in the format `hf` or `adapter` into a new folder."""
+    """Write a model in the format `hf`, `adapter` or `onnx` into a new folder."""
     to = Path(to).expanduser()
     if form not in _FORMATS:
         raise InputError(f"--format {form} is unknown. {suggest(form, _FORMATS)}")
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} is there already. Give a new or an empty folder.")
-    job, stored = _reopen(model, {"device": "cpu"}, {"policy": policy}, trust)
-    with borrowed_globals():
-        job.place(stored)
+    job, card = placed(model, policy, trust, "cpu")
     try:
         with store.atomic_folder(to.resolve()) as folder:
-            job.task.export(form, folder)
+            if form == "onnx":
+                from etude.policies.onnx import export as onnx
+
+                onnx.export(job.policy, card, folder)
+            else:
+                job.task.export(form, folder)
     except OSError as error:
         raise InputError(f"Can't write {to}: {error.strerror}. Choose another --to.") from None
     return to

@@ -55,9 +55,15 @@ def train_loop(
     seed: int,
     device: torch.device,
 ) -> Iterator[Metrics]:
-    """Collect and learn until the budget is spent, and yield the metrics of each iteration."""
+    """Collect and learn until the budget is spent, and yield the metrics of each iteration.
+
+    While the source has nothing, it yields no metrics, so that the caller can save or stop.
+    """
     origin = time.monotonic() - position.elapsed_s
     while (progress := budget.spent(position)) < 1:
+        if not source.poll(backend.version):
+            yield {}
+            continue
         # Code that draws from a global generator repeats too, whatever ran between iterations.
         seed_globals(seeds.key(seed, "iteration", position.iteration), device)
         lr = learning_rate(algorithm.config, progress, position.iteration)

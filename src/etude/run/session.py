@@ -153,7 +153,7 @@ class Session:
             self._saved_at = time.monotonic()
             self.deadline.restart()
             for metrics in self.trainer.train(self.budget, self.position):
-                if self._between(metrics):
+                if self._between(metrics) if metrics else self._waiting():
                     break
             self._save()
             if recipe.train.profile:
@@ -166,6 +166,13 @@ class Session:
                 done = self.position.iteration
                 saved = f", and saved after iteration {done}" if done else " before any iteration"
                 say(f"{why}{saved}. The same command resumes.")
+
+    def _waiting(self) -> bool:
+        """Return whether to stop, while there is nothing to learn from."""
+        self.save_if_due()
+        self.deadline.restart()
+        self.out_of_time = self.deadline.is_near()
+        return self.out_of_time or self.signals.received is not None
 
     def _between(self, metrics: Metrics) -> bool:
         """Validate, call back, log and save. Return whether to stop."""

@@ -105,8 +105,8 @@ class Stages:
             i for i, s in enumerate(self.stages) if model.startswith(f"${{stages.{s.name}}}")
         ]
         lent = self._settings[earlier[0]] if earlier else {}
-        if stage.job == "eval" and "max_new_tokens" in lent.get("rollout", ()):
-            stage.base = Draft(stage.name)  # a language model is evaluated as it was trained
+        if stage.job == "eval" and lent and "kind" not in lent:
+            stage.base = Draft(stage.name)  # any but an embodied one is evaluated as it was trained
             stage.base.update(escape({key: value for key, value in lent.items() if key != "serve"}))
         elif lent and self.given.get("policy") is None:
             keys = {"policy.name": lent["policy"]["name"]} | (

@@ -58,7 +58,7 @@ class Replayed(Source):
         self._envs, self._cycle_steps, size = envs, config.cycle_steps * envs, config.minibatch_size
         mine = np.array(partition.evenly(range(size), ranks.size)[ranks.rank])
         self._places = (np.arange(config.updates_per_cycle(envs))[:, None] * size + mine).ravel()
-        self._recorded = self._places % size < round(config.demo_share * size) * (demos is not None)
+        self._recorded = self._places % size < round(config.demo_share * size)
         self._counts = {"cycles": 0, "offline": 0, "due": 0}
         self._ends: dict[int, int] = {}
         """The row at which each episode in flight stands."""
@@ -69,15 +69,18 @@ class Replayed(Source):
         offline = limit == "all" or counts["offline"] < limit
         counts["offline" if offline else "due"] += self._cycle_steps
         counts["cycles"] += 1
-        # Whole episodes overshoot, and then some cycles have nothing to collect.
-        while self.inner.steps < counts["due"]:
-            collect = self.inner.collect if self._has_yielded else self.inner.collect_alone
-            self._keep(collect(version))
+        self._gather(version)
         self.steps = counts["offline"] + self.inner.steps
         if not offline and counts["due"] < self.config.start_steps:
             return {}
         self._has_yielded = True
-        return self._minibatches(self._recorded | offline)
+        return self._minibatches(self._recorded & bool(self.demos) | offline)
+
+    def _gather(self, version: int) -> None:
+        # Whole episodes overshoot, and then some cycles have nothing to collect.
+        while self.inner.steps < self._counts["due"]:
+            collect = self.inner.collect if self._has_yielded else self.inner.collect_alone
+            self._keep(collect(version))
 
     def _keep(self, batch: Batch) -> None:
         assert self.replay is not None

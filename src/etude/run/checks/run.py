@@ -57,6 +57,11 @@ def findings(
         if hasattr(job.recipe, "serve"):
             yield Finding("serve", "note", "The keys are valid, and the model opens.")
             return
+        if hasattr(getattr(job.recipe, "env", None), "robot"):
+            from etude.run.checks import robot
+
+            yield from robot.examine(job.task.factory)  # type: ignore[attr-defined]
+            return
         try:
             yield from _examine(job)
         except NonFiniteError as error:

@@ -57,6 +57,8 @@ class Task(ABC):
         """Set before `open`, it stands in for a helper that lives in other processes."""
         self.supplies: Any = None
         """Set before `open`, it stands in for `read_files`, on a machine that lacks them."""
+        self.stored: Stored | None = None
+        """Set before `open`, it is the model that is going to be evaluated."""
         self.off_limits: set[str] = set()
         """The signatures of recorded episodes that a model to compare with was trained on."""
 

@@ -63,6 +63,17 @@ def _is_embodied(draft: Draft, section: str) -> bool:
 
 
 def task_class(draft: Draft, algorithm: type[Algorithm] | None = None) -> type[Task]:
+    name = draft.lookup("env.id")
+    if name == "robot" and not registry.is_registered("env", name):
+        from etude.run.tasks.robot import on_a_robot
+
+        return on_a_robot(_usual_class(draft, algorithm), algorithm)
+    for key in [key for key in draft.values if f"{key}.".startswith("env.robot.")]:
+        del draft.values[key]  # such as in a stage that needs no robot
+    return _usual_class(draft, algorithm)
+
+
+def _usual_class(draft: Draft, algorithm: type[Algorithm] | None) -> type[Task]:
     """Otherwise the section that was set first decides, so a stray key is reported as unknown."""
     if any(key.split(".")[0] == "serve" for key in draft.values):
         require("transformers", "llm")

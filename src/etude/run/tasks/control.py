@@ -62,7 +62,7 @@ class ControlTask(Task):
     _model: Stored | None = None
 
     def open(self) -> dict[str, Any]:
-        self.factory = self.remote or EnvFactory(self.recipe.env, self.given.get("env"))
+        self.factory = self._factory()
         tasks = len(self.factory.benchmark.tasks) if self.factory.benchmark else 1
         if type(self.recipe.algorithm) is not AlgorithmConfig and self.factory.num_envs % tasks:
             raise InputError(
@@ -70,6 +70,9 @@ class ControlTask(Task):
                 f"{self.factory.num_envs} would favour some. Make it a multiple of {tasks}."
             )
         return {"env.engine": self.factory.engine, "env.num_envs": self.factory.num_envs}
+
+    def _factory(self) -> Any:
+        return self.remote or EnvFactory(self.recipe.env, self.given.get("env"))
 
     def facts(self) -> EnvFacts:
         return self.factory.facts()

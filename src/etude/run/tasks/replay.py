@@ -100,16 +100,21 @@ class ReplayTask(ControlTask):
         return self._rollouts(algorithm.cycle_steps, units, random)
 
     def layered(self, source: interfaces.Source, ranks: Ranks) -> interfaces.Source:
+        config, envs, data = self.recipe.algorithm, self.factory.num_envs, self.recordings
+        sizes = 0 if self.is_offline else config.buffer_size, data.rows if data else 0
+        buffers = self._buffers(sizes, ranks)
+        return Replayed(source, rollout_stretches, config, envs, *buffers, self.recipe.seed, ranks)
+
+    def _buffers(self, sizes: tuple[int, int], ranks: Ranks) -> tuple[Replay | None, Replay | None]:
+        """Return one for what is played, and one that holds the recordings."""
         config, data, acts = self.recipe.algorithm, self.recordings, self.factory.action_space
         layout = space_tree(self.factory.observation_space)
         obs = tree_map(lambda leaf: np.zeros(leaf.shape, network_dtype(leaf)), layout)
         action = np.zeros(acts.shape, np.float32 if isinstance(acts, spaces.Box) else np.int64)
-        sizes = 0 if self.is_offline else config.buffer_size, data.rows if data else 0
-        envs, seed = self.factory.num_envs, self.recipe.seed
-        replay, demos = make_buffers(config, envs, obs, action, sizes, ranks)
+        replay, demos = make_buffers(config, self.factory.num_envs, obs, action, sizes, ranks)
         if data and demos is not None:
             self._fill(demos, data)
-        return Replayed(source, rollout_stretches, config, envs, replay, demos, seed, ranks)
+        return replay, demos
 
     def _fill(self, demos: Replay, data: Transitions) -> None:
         start = getattr(self.factory.action_space, "start", 0)

@@ -127,7 +127,7 @@ class LabelSource(EpisodeSource):
         self.driver.expert_share = self.share * self.decay**self.clock
         batch = self._play()
         labelled = batch["intervention"] | self.driver.relabels
-        if self.driver.teleoperator:
+        if not self.driver.relabels:
             self._records.setdefault("intervened", []).extend(labelled.tolist())
         # Once a label was not executed, later ones are for states that it would not have led to.
         ends = batch["last"] | (batch["action"] != batch["executed"][:, 0]).any(1)

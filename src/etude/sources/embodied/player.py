@@ -105,7 +105,7 @@ class Player:
             self.close()
         episodes = sorted(self._episodes, key=lambda e: (e.start.unit, e.start.number))
         order = np.array([row for episode in episodes for row in episode.rows])
-        return episodes, _assembled(self._turns, torch.from_numpy(order.argsort()))
+        return episodes, assembled(self._turns, torch.from_numpy(order.argsort()))
 
     def _stage(self, held: range, slots: Slots, supply: Supply, driver: Driver) -> Iterator[bool]:
         played: list[list[Episode]] = [[] for _ in held]
@@ -163,7 +163,7 @@ class Player:
             self._stages.popitem()[1].close()
 
 
-def _assembled(turns: list[Batch], places: torch.Tensor) -> Batch:
+def assembled(turns: list[Batch], places: torch.Tensor) -> Batch:
     """Write each turn's rows to their places, and let go of it."""
     whole = []
     for parts in zip(*map(leaves, turns), strict=True):

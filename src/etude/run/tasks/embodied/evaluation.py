@@ -53,7 +53,7 @@ def episodes(task: "EmbodiedTask", split: Split) -> int:
 
 
 def evaluate(task: "EmbodiedTask", split: Split, count: int) -> Scores:
-    scores = _played(task, split, count) if _acts(task) else Scores([], count=count)
+    scores = task.play(split, count) if _acts(task) else Scores([], count=count)
     if task.recordings:
         held = task.recordings.splits[split]
         held = held if _acts(task) else held[:count]
@@ -118,7 +118,7 @@ def _instructions(player: Player, starts: list[Start]) -> np.ndarray:
     return join_rows([report["obs"]["instruction"] for report in reports])
 
 
-def _played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
+def played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
     config, world = task.recipe.eval, task.factory.world
     key, tasks = seeds.key(config.seed, "evaluation"), len(world.tasks)
     protocol = Protocol(task.recipe, world.benchmark, split)
@@ -135,15 +135,15 @@ def _played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
             return _ablated(turn.obs, config.ablate, lambda: shuffled[numbers])
 
         driver = Performing(task.acting, world.embodiment, config.temperature > 0, show)
-        played, turns = player.play(queued(starts), driver)
-    successes = np.array([episode.success for episode in played])
-    ends = np.cumsum([episode.length for episode in played])
+        ended, turns = player.play(queued(starts), driver)
+    successes = np.array([episode.success for episode in ended])
+    ends = np.cumsum([episode.length for episode in ended])
     actions = np.split(turns["executed"][turns["mask"]].numpy(), ends[:-1])
     scores = Scores(
-        [episode.reward for episode in played],
+        [episode.reward for episode in ended],
         None if np.isnan(successes).all() else np.nan_to_num(successes).tolist(),
         tasks=[world.tasks[start.task] for start in starts] if tasks > 1 else None,
-        crashed=sum(episode.lost for episode in played),
+        crashed=sum(episode.lost for episode in ended),
         first_actions=[
             ((s.seed, s.task), a) for s, a in zip(starts[:_FILMED], actions, strict=False)
         ],

@@ -9,11 +9,11 @@ from etude.core.embodiment import require_match
 from etude.core.errors import InputError, suggest
 from etude.core.interfaces import GroupConfig, RolloutConfig
 from etude.data.stream import Stream
-from etude.envs.embodied.scenes import Slots
-from etude.envs.embodied.teleop import require_expert, teleoperator
+from etude.envs.embodied.scenes import Slots, World
+from etude.envs.embodied.teleop import require_expert
 from etude.rewards.embodied import Chances, SuccessReward, SuccessRewardConfig, judged, one_by_one
 from etude.run.tasks.embodied import rating
-from etude.sources.embodied.drivers import Acting, Exploring, Stepping, as_tensors
+from etude.sources.embodied.drivers import Acting, Exploring, as_tensors
 from etude.sources.embodied.episodes import EpisodeSource, Groups, LabelSource, Lanes
 from etude.sources.embodied.frames import Examples, FrameSource
 from etude.sources.embodied.player import Player
@@ -74,7 +74,7 @@ def require_coherent_reward(config: SuccessRewardConfig) -> None:
         )
 
 
-def reward_function(task: "EmbodiedTask") -> Any:
+def reward_function(task: Any) -> Any:
     """Return the user's own, if the reward is one."""
     name = task.recipe.reward.name
     if "reward" in task.given or name in _REWARDS:
@@ -84,33 +84,34 @@ def reward_function(task: "EmbodiedTask") -> Any:
     return registry.find("reward", name, "reward.name")
 
 
-def _classifier(task: "EmbodiedTask") -> Chances:
+def _classifier(task: Any, world: World) -> Chances:
     from etude.run.load import load
 
     model = task.recipe.reward.model
     classifier: Any = load(model, device=str(task.runtime.device))
     if getattr(getattr(classifier, "config", None), "head", None) != "success":
         raise InputError(f"reward.model={model} is no classifier. Give a run of that recipe.")
-    seen, world = classifier.embodiment, task.factory.world
+    seen = classifier.embodiment
     sight = replace(world.embodiment, cameras=seen.cameras, state_size=seen.state_size)
     require_match(
         (f"the environment {world.id}", world.embodiment), (f"the classifier {model}", sight), "env"
     )
-    acting = Acting(classifier, task.runtime, task.recipe.rollout.batch_size)
+    acting = Acting(classifier, task.runtime, getattr(task.recipe.rollout, "batch_size", None))
     return lambda obs: acting.classify(as_tensors(obs)).sigmoid().numpy()
 
 
-def success_reward(task: "EmbodiedTask") -> SuccessReward | None:
-    config = task.recipe.reward
+def success_reward(task: Any, world: World | None = None) -> SuccessReward | None:
+    config, world = task.recipe.reward, world or task.factory.world
     if function := reward_function(task):
         return SuccessReward(config, one_by_one(function))
-    if config.name == "judge" and not task.factory.world.embodiment.cameras:
+    if config.name == "judge" and not world.embodiment.cameras:
         raise InputError(
             f"reward.name=judge looks at images, and {task.recipe.env.id} has no camera."
         )
     if config.name == "env":
         return None
-    return SuccessReward(config, judged(config) if config.name == "judge" else _classifier(task))
+    chances = judged(config) if config.name == "judge" else _classifier(task, world)
+    return SuccessReward(config, chances)
 
 
 def player(
@@ -153,10 +154,9 @@ def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
     relabels = hasattr(algorithm, "expert_share")
     if relabels:
         require_expert(world, f"algorithm.name={algorithm.name}")
-    person = None if relabels else teleoperator(recipe.teleop, world)
-    stepping = Stepping(world.embodiment, task.acting, person, relabels=relabels, digests=True)
+    stepping = task.stepping(task.acting, operated=not relabels, relabels=relabels, digests=True)
     return LabelSource(
-        *(player(task, count, acts, advises=world.has_expert), plan, stepping, examples),
+        *(task.player(count, acts, advises=world.has_expert), plan, stepping, examples),
         horizon=task.policy.horizon,
         share=algorithm.expert_share if relabels else 0.0,
         decay=algorithm.expert_decay if relabels else 0.0,

@@ -11,6 +11,7 @@ from etude.core import interfaces, seeds, store
 from etude.core.errors import InputError
 from etude.core.ranks import Ranks
 from etude.core.recipe import Draft
+from etude.data.replay import Replay
 from etude.policies.embodied.network import Origin
 from etude.policies.embodied.steering import KINDS, TOKEN_KEYS, SteeredPolicy, SteeringConfig
 from etude.run.buffers import make_buffers
@@ -117,13 +118,16 @@ class SteeredTask(EmbodiedTask):
     def layered(self, source: interfaces.Source, ranks: Ranks) -> interfaces.Source:
         if not isinstance(config := self.recipe.algorithm, ReplayConfig):
             return source
+        stretches = functools.partial(chunk_stretches, gamma=config.gamma)
+        (replay,) = self._buffers([config.buffer_size], ranks)
+        return Replayed(
+            source, stretches, config, self.units(), replay, None, self.recipe.seed, ranks
+        )
+
+    def _buffers(self, sizes: list[int], ranks: Ranks) -> list[Replay | None]:
         actor = self.policy.actor
         obs = {
             name: np.zeros(part.shape, np.float32) for name, part in actor.encoder.layout.items()
         }
         action = np.zeros(actor.action_space.shape, np.float32)
-        (replay,) = make_buffers(config, self.units(), obs, action, [config.buffer_size], ranks)
-        stretches = functools.partial(chunk_stretches, gamma=config.gamma)
-        return Replayed(
-            source, stretches, config, self.units(), replay, None, self.recipe.seed, ranks
-        )
+        return make_buffers(self.recipe.algorithm, self.units(), obs, action, sizes, ranks)

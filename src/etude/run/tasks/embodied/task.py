@@ -23,6 +23,7 @@ from etude.core.seeds import Split
 from etude.data.labels import Labels
 from etude.data.recordings import Recordings
 from etude.envs.embodied.factory import SceneFactory
+from etude.envs.embodied.teleop import teleoperator
 from etude.policies.embodied import building
 from etude.policies.embodied.config import ChunkConfig
 from etude.policies.embodied.network import Network, Origin
@@ -34,7 +35,8 @@ from etude.run.tasks.embodied import evaluation, lineage, rating, sources
 from etude.run.tasks.embodied.recipe import EmbodiedRecipe
 from etude.run.tasks.protocol import overlap
 from etude.sources.embodied.aggregate import Aggregate
-from etude.sources.embodied.drivers import Acting
+from etude.sources.embodied.drivers import Acting, Stepping
+from etude.sources.embodied.player import Player
 from etude.sources.embodied.units import UnitSource
 
 _EXAMPLES = 8192  # at most, in an iteration whose size is left to `auto`
@@ -128,7 +130,7 @@ class EmbodiedTask(Task):
             return {}
         recipe, settled = self.recipe, dict[str, Any]()
         if recipe.env.id:
-            self.factory = self.remote or SceneFactory(recipe.env, self.given.get("env"))
+            self.factory = self._factory()
         if path := recipe.data.path:
             needed = self.learns or self.classifies or self.rates or not self.factory
             if needed or Path(path).expanduser().exists():
@@ -146,6 +148,9 @@ class EmbodiedTask(Task):
         if self.has_epochs and self.recordings:
             settled |= self._sizes(self.recordings) | rating.annotate(self, self.recordings)
         return settled
+
+    def _factory(self) -> Any:
+        return self.remote or SceneFactory(self.recipe.env, self.given.get("env"))
 
     def _sizes(self, recordings: Recordings) -> dict[str, int]:
         algorithm, epochs = self.recipe.algorithm, self.recipe.train.epochs
@@ -292,6 +297,15 @@ class EmbodiedTask(Task):
     def acting(self) -> Acting:
         return Acting(self.policy, self.runtime, self.recipe.rollout.batch_size)
 
+    def player(self, count: int, key: int, **options: bool) -> Player:
+        return sources.player(self, count, key, **options)
+
+    def stepping(self, acting: Acting | None, *, operated: bool, **options: bool) -> Stepping:
+        """With `operated`, a teleoperator acts, or corrects the policy."""
+        world = self.factory.world
+        person = teleoperator(self.recipe.teleop, world) if operated else None
+        return Stepping(world.embodiment, acting, person, **options)
+
     def build_source(self, algorithm: Any, units: range | None = None) -> UnitSource:
         return sources.build(self, algorithm, units or range(self.units()))
 
@@ -305,6 +319,9 @@ class EmbodiedTask(Task):
 
     def episodes(self, split: Split) -> int:
         return evaluation.episodes(self, split)
+
+    def play(self, split: Split, episodes: int) -> Scores:
+        return evaluation.played(self, split, episodes)
 
     def _evaluate(self, split: Split, episodes: int, key: int) -> Scores:
         return evaluation.evaluate(self, split, episodes)

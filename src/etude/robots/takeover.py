@@ -1,0 +1,137 @@
+"""Turns what the operator does into targets, whenever they are in control."""
+
+from collections import deque
+from typing import Any, Literal
+
+import numpy as np
+
+from etude.core.errors import InputError
+from etude.robots import kinematics
+from etude.robots.parts import DeviceError, Intent
+from etude.robots.rig import Rig, require_chain
+from etude.robots.safety import Limb, Posture, sizes
+from etude.robots.spaces import Spaces, reach
+from etude.robots.task import Task
+
+Role = Literal["alone", "assists", "watches"]
+"""What is asked of the operator in an episode. A person can take over in any."""
+_NEAR, _SAMPLE_S = 0.15, 0.25
+
+
+class Hands:
+    """Taking over never makes an arm jump: a device that is elsewhere moves it by its changes.
+
+    Attributes:
+        clutch: Whether devices without one of their own are engaged.
+    """
+
+    def __init__(self, rig: Rig, spaces: Spaces) -> None:
+        self.rig, self.spaces, self.clutch = rig, spaces, False
+        self._anchors: dict[str, Any] = {}
+
+    def begin(self, role: Role, seed: int) -> None:
+        self.clutch = role == "alone"
+        self.let_go()
+
+    def let_go(self) -> None:
+        self._anchors.clear()
+
+    def _intent(self, limb: Limb) -> Intent | None:
+        if (device := self.rig.teleop.get(limb.name)) is None:
+            return None
+        intent: Intent | None = device.get(_SAMPLE_S)
+        if intent is None and limb.name in self._anchors:
+            raise DeviceError(device.trouble())  # or the policy would act under their hands
+        return (
+            intent
+            if intent and (self.clutch if intent.engaged is None else intent.engaged)
+            else None
+        )
+
+    def wanted(self) -> list[Posture] | None:
+        """Return nothing while the policy is left to act. An arm that they don't move stays."""
+        found = []
+        for limb in self.rig.limbs:
+            if intent := self._intent(limb):
+                found.append(Posture(self._joints(limb, intent), _opening(limb, intent.grip)))
+            else:
+                self._anchors.pop(limb.name, None)
+                found.append(limb.target)
+        return found if self._anchors else None
+
+    def in_step(self) -> list[Posture] | None:
+        return self.wanted()
+
+    def _joints(self, limb: Limb, intent: Intent) -> np.ndarray:
+        now, name = limb.target.joints, limb.name
+        if intent.joints is not None:
+            if len(intent.joints) != len(now):
+                raise InputError(
+                    f"The teleoperator of '{name}' has {len(intent.joints)} joints, and the arm "
+                    f"has {len(now)}. Give it one that matches."
+                )
+            apart = now - intent.joints
+            is_far = (np.abs(apart) > _NEAR * sizes(limb.arm.joints)).any()
+            return intent.joints + self._anchors.setdefault(name, apart * is_far)
+        require_chain(limb, "This teleoperator")
+        tip, turns = limb.tip(limb.target), len(now) >= 6
+        if intent.pose is not None:
+            hand, start = self._anchors.setdefault(name, (intent.pose, tip))
+            return reach(
+                limb, kinematics.moved(start, kinematics.difference(intent.pose, hand)), turns
+            )
+        self._anchors[name] = None
+        twist = np.zeros(6) if intent.twist is None else np.clip(intent.twist, -1, 1)
+        return reach(
+            limb, kinematics.moved(tip, twist * self.spaces.twist), turns or any(twist[3:])
+        )
+
+
+def _opening(limb: Limb, grip: float | None) -> float | None:
+    if limb.gripper is None or grip is None:
+        return limb.target.opening
+    jaw = limb.gripper.joint
+    return jaw.low + grip * (jaw.high - jaw.low)
+
+
+class ScriptedHands(Hands):
+    """Stands in for a person who sees the goal, and steps in when the arm does not come nearer."""
+
+    _acts = False
+
+    def __init__(self, rig: Rig, spaces: Spaces, task: Task) -> None:
+        super().__init__(rig, spaces)
+        self.task, self._moment = task, max(2, round(spaces.config.rate / 2))
+        self.begin("watches", 0)
+
+    def begin(self, role: Role, seed: int) -> None:
+        super().begin(role, seed)
+        if role != "watches" and not self.task.goals:
+            raise InputError("A scripted operator needs to know the goal. Set env.robot.task.goal.")
+        self._role, self._left, self._generator = role, 0, np.random.default_rng(seed)
+        self._distances: deque[float] = deque(maxlen=self._moment)
+
+    def _intent(self, limb: Limb) -> Intent | None:
+        if limb not in self.task.goals or not self._acts:
+            return super()._intent(limb)
+        twist = self.task.error(limb, limb.target) / self.spaces.twist / 3
+        twist *= 0.8 / max(1.0, np.abs(twist).max())
+        twist[:3] += self._generator.normal(0, 0.25, 3)
+        return Intent(True, twist=twist)
+
+    def in_step(self) -> list[Posture] | None:
+        self._left = max(0, self._left - 1)
+        if self._role == "assists" and not self._left:
+            self._distances.append(self.task.distance())
+            gain = (self._distances[0] - self._distances[-1]) * self.task.config.tolerance
+            if (
+                len(self._distances) == self._moment
+                and gain < 0.1 * self._moment * self.spaces.twist[0]
+            ):
+                self._left = self._moment
+                self._distances.clear()
+        self._acts = self._role == "alone" or self._left > 0
+        try:
+            return self.wanted()
+        finally:
+            self._acts = False

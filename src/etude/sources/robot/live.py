@@ -1,0 +1,257 @@
+"""Robots that play all the time, and a learner that takes whatever they have finished."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from safetensors.torch import save
+
+from etude.core import seeds, store
+from etude.core.batch import Batch
+from etude.core.console import warn
+from etude.core.errors import EtudeError, InputError
+from etude.core.tree import tree_map
+from etude.data.replay import Replay
+from etude.data.spool import Spool
+from etude.envs.workers import Worker
+from etude.robots.client import Address
+from etude.sources.divisible import Divisible, Records, State
+from etude.sources.replayed import Replayed
+from etude.sources.robot.pilot import Orders, Pilot
+
+_LOOK_S, _RETRY_S, _MOST_RESTARTS = 0.1, 2.0, 3
+
+
+class _Crew:
+    """Keeps one robot's pilot going, through the loss of the robot or of the pilot's process."""
+
+    def __init__(self, name: str, build: Callable[[], Pilot], find: Callable[[], Address]) -> None:
+        self.name, self._build, self._find = name, build, find
+        self._worker: Worker | None = None
+        self._version: int | None = None
+        self._is_out, self._next_try, self._restarts = False, 0.0, 0
+        self.driving = False
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        assert self._worker is not None
+        self._worker.send(method, *arguments)
+        return self._worker.receive()
+
+    def tend(self, version: int, weights: Callable[[], bytes], alone: bool) -> None:
+        if self._worker and not self._worker.is_alive():
+            if (restarts := self._restarts + 1) > _MOST_RESTARTS:
+                raise EtudeError(
+                    f"The policy's process for {self.name} keeps dying. Is memory short?"
+                )
+            warn(f"The policy's process for {self.name} has died, and is started again.")
+            self.close()
+            self._restarts = restarts
+        if self._worker is None:
+            self._worker, self._version, self.driving = Worker(self._build), None, False
+            self._worker.receive()
+        if version != self._version:
+            self._call("offer", version, weights())
+            self._version = version
+        if self.driving and (trouble := self._call("trouble")):
+            self._drop(trouble)
+        if not self.driving and time.monotonic() >= self._next_try:
+            try:
+                self._call("go", self._find())
+                self.driving = True
+            except EtudeError as error:
+                if not self._next_try and (alone or isinstance(error, InputError)):
+                    raise
+                self._drop(str(error))
+
+    def _drop(self, reason: str) -> None:
+        if not self._is_out:
+            warn(f"{self.name} has dropped out, and is taken back when it answers. {reason}")
+        self.driving, self._is_out, self._next_try = False, True, time.monotonic() + _RETRY_S
+
+    def heard_from(self) -> None:
+        self._is_out, self._restarts = self._is_out and not self.driving, 0
+
+    def pause(self) -> None:
+        if self.driving and self._worker and self._worker.is_alive():
+            self._call("pause")
+        self.driving = False
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+
+class RobotSource(Divisible):
+    """A batch is the `episodes` that have reached the disk since the last one, and often none.
+
+    Resuming reads those that came after the checkpoint again. No action is ever repeated.
+
+    Args:
+        spool: Gives a robot's spool. It is first called once the run has a folder.
+        find: Gives a robot's address, and starts its station if need be.
+    """
+
+    def __init__(
+        self,
+        orders: Orders,
+        robots: range,
+        spool: Callable[[int], Spool],
+        find: Callable[[int], Address],
+        seed: int,
+    ) -> None:
+        self.orders, self.robots, self._seed = orders, robots, seed
+        self._spool, self._find = spool, find
+        self._crews: dict[int, _Crew] = {}
+        self._taken: dict[str, int] = {}
+        """The number of the next episode of each spool, by its folder's mark."""
+        self._records: Records = {}
+        self._next_look = 0.0
+
+    def _crew(self, robot: int) -> _Crew:
+        if robot not in self._crews:
+            key = seeds.key(self._seed, "robot", robot)
+            build = functools.partial(Pilot, self.orders, self._spool(robot), key)
+            self._crews[robot] = _Crew(
+                f"Robot {robot}", build, functools.partial(self._find, robot)
+            )
+        return self._crews[robot]
+
+    def collect(self, version: int) -> Batch:
+        episodes: list[Any] = []
+        if time.monotonic() >= self._next_look:
+            tensors = store.weights(self.orders.brain.policy, frozen=False)
+            weights = functools.cache(
+                lambda: save({n: x.cpu().clone() for n, x in tensors.items()})
+            )
+            for robot in self.robots:
+                episodes += self._arrivals(robot)
+                self._crew(robot).tend(version, weights, alone=len(self.robots) == 1)
+            self._next_look = time.monotonic() + _LOOK_S
+        self.steps += self.steps_in(batch := {"episodes": episodes})
+        return batch
+
+    def _arrivals(self, robot: int) -> Iterator[dict[str, Any]]:
+        spool = self._spool(robot)
+        if not (numbers := spool.numbers()):
+            return
+        first = self._taken.get(mark := spool.mark, 0)
+        for number in (number for number in numbers if number >= first):
+            self._note((episode := spool.read(number))["steps"])
+            self._taken[mark] = number + 1
+            self._crew(robot).heard_from()
+            yield episode
+
+    def _note(self, steps: dict[str, np.ndarray]) -> None:
+        success, helped = steps["success"].any(), steps["intervened"].any()
+        found: dict[str, Any] = {
+            "reward": [steps["reward"].sum()],
+            "success": [success],
+            "success_unaided": [success and not helped],
+            "episode_length": [len(steps["reward"])],
+            "intervened": steps["intervened"],
+            "late": steps["late"],
+        }
+        for name, values in found.items():
+            self._records.setdefault(name, []).extend(map(float, values))
+
+    def pause(self) -> None:
+        """Let go of the robots, until the next batch is asked for."""
+        for crew in self._crews.values():
+            crew.pause()
+
+    def records(self) -> Records:
+        records, self._records = self._records, {}
+        return records
+
+    @staticmethod
+    def summarise(records: Records) -> dict[str, float]:
+        count = {"episodes": len(records["reward"])} if records.get("reward") else {}
+        return Divisible.summarise(records) | count
+
+    @staticmethod
+    def steps_in(batch: Batch) -> int:
+        return sum(len(episode["steps"]["reward"]) for episode in batch["episodes"])
+
+    @staticmethod
+    def costs(batch: Batch) -> list[int]:
+        return [1] * len(batch["episodes"])
+
+    @staticmethod
+    def cut(batch: Batch, units: range) -> Batch:
+        return {"episodes": batch["episodes"][units.start : units.stop]}
+
+    @staticmethod
+    def join(batches: Sequence[Batch]) -> Batch:
+        return {"episodes": [episode for batch in batches for episode in batch["episodes"]]}
+
+    def state_dict(self) -> State:
+        return {"steps": self.steps, "taken": dict(self._taken)}
+
+    def load_state_dict(self, state: State) -> None:
+        self.steps, self._taken = state["steps"], dict(state.get("taken", {}))
+
+    @staticmethod
+    def cut_state(state: State, units: range, total: int) -> State:
+        return state
+
+    @staticmethod
+    def join_states(states: Sequence[State]) -> State:
+        pairs = sorted(pair for state in states for pair in state["taken"].items())
+        return states[0] | {"taken": dict(pairs)}
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as each:
+            for crew in self._crews.values():
+                each.callback(crew.close)
+
+
+class LiveReplay(Replayed):
+    """The learner waits for robots between iterations, and falls behind if they are faster.
+
+    What the operator did joins the demonstrations too, as in HIL-SERL (arXiv:2410.21845).
+    """
+
+    replay: Replay
+
+    def poll(self, version: int) -> bool:
+        counts = self._counts
+        if counts["offline"] < int(self.config.offline_steps):
+            return True
+        self._gather(version, waits=True)
+        if not (is_ready := self.inner.steps > counts["due"] and bool(self.replay)):
+            time.sleep(_LOOK_S)
+        return is_ready
+
+    def _gather(self, version: int, waits: bool = False) -> None:
+        for episode in (
+            self.inner.collect(version)["episodes"] if waits or self._counts["due"] else ()
+        ):
+            turns = episode["turns"]
+            taken = np.logical_or.reduceat(
+                episode["steps"]["intervened"], turns["length"].cumsum() - turns["length"]
+            )
+            _add(self.replay, episode, turns["usable"])
+            if self.demos is not None:
+                _add(self.demos, episode, turns["usable"] & taken)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"demos": self.demos.ledger("demos")} if self.demos else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self.demos is not None and "demos" in state:
+            self.demos.load(state["demos"])
+
+
+def _add(buffer: Replay, episode: dict[str, Any], chosen: np.ndarray) -> None:
+    if chosen.any():
+        rows = chosen.nonzero()[0]
+        last = ~np.append(chosen, False)[rows + 1]
+        steps = {n: episode["turns"][n][rows] for n in ("action", "reward", "terminated", "length")}
+        steps["obs"] = tree_map(lambda x: x[rows], episode["obs"])
+        final = tree_map(lambda x: x[rows[last] + 1], episode["obs"])
+        buffer.add(steps, last, final, np.full(last.sum(), -1))
