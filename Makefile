@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
 .PHONY: test-sims test-servers benchmark benchmark-cluster learning learning-vla learning-llm
-.PHONY: learning-off-policy learning-sims
+.PHONY: learning-off-policy learning-sims test-robots
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -91,6 +91,18 @@ test-servers: bytecode .venv-vllm/ready .venv-sglang/ready
 # Each simulator is installed on first use, by `etude doctor --install`. SIMS=libero takes one.
 test-sims: bytecode
 	$(BIN)/pytest -q -m sims -k '$(SIMS)'
+
+# The makers' packages go into an environment of their own, which sees all that .venv has.
+.venv-robots/ready: | .venv/has-dev
+	$(BIN)/python -m venv $(@D)
+	echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages)')" \
+		> "$$(echo $(@D)/lib/python*/site-packages)/dev.pth"
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt \
+		franky-control==2.0.0 franky-sim==1.0.4 pyrealsense2==2.59.2.11152
+	@touch $@
+
+test-robots: bytecode .venv-robots/ready
+	tests/support/isolated .venv-robots/bin/python -m pytest -q -m robots tests/robots
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
