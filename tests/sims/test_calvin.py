@@ -7,7 +7,7 @@ from types import SimpleNamespace as Bag
 import numpy as np
 import pytest
 from support.fake_packages import provide, spot
-from support.sims import assert_conforms, played, scenes
+from support.sims import assert_conforms, played, scenes, tinted
 
 from etude import InputError
 from etude.sims.calvin import Calvin
@@ -55,7 +55,7 @@ class Env:
         def render():
             self.log.frames += 1
             size = [int(settings[f"cameras.{name}.{side}"]) for side in ("height", "width")]
-            return spot(*size, self.robot_obs[2]) // (1 + self.egl), np.zeros(size)
+            return tinted(spot(*size, self.robot_obs[2])) // (1 + self.egl), np.zeros(size)
 
         return Bag(name=name, render=render)
 
@@ -186,6 +186,8 @@ def test_a_subtask_brings_its_own_instruction_and_steps(log):
     assert report["mask"].tolist() == [[True, True, True, False]]
     assert (report["truncated"][0], report["success"][0], log.frames) == (True, 0, 1)
     assert report["obs"]["state"][0, 14] == -1
+    frame, height = report["obs"]["images"]["static"][0], report["obs"]["state"][0, 2]
+    np.testing.assert_allclose(frame, tinted(spot(*frame.shape[:2], height)) // 2, atol=1)
 
 
 def test_blocks_are_placed_for_each_table_and_turned_by_other_seeds(log):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support.sims import assert_conforms, played, python_of, scenes, upstream
+from support.sims import assert_conforms, played, python_of, scenes, tinted, upstream
 
 from etude import InputError
 from etude.sims.genesis import Genesis
@@ -51,7 +51,7 @@ class Engine:
         def render(force_render):
             glow = np.exp(-((4 * (np.linspace(1, 0, res[1]) + self.qpos[:, 1:2].numpy())) ** 2))
             rgb = np.tile(np.uint8(255 * glow)[..., None, None], (res[0], 3))
-            return rgb.squeeze(), None, None, None
+            return tinted(rgb).squeeze(), None, None, None
 
         return SimpleNamespace(render=render)
 
@@ -129,7 +129,9 @@ def test_success_takes_a_grasp_of_three_steps_in_a_row(stand_in, options, reward
 
 def test_a_single_slot_gives_a_whole_image(stand_in):
     with scenes(TASK, cameras=["front"]) as opened:
-        assert played(opened, 5, [])["front"].shape == (1, 256, 256, 3)
+        frames = played(opened, 5, [])["front"]
+    left, right = frames[0].max(0)[[0, -1]]
+    assert frames.shape == (1, 256, 256, 3) and left[0] > left[1] > left[2] and left[0] > right[0]
 
 
 def test_cubes_fill_their_range(stand_in):

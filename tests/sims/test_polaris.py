@@ -132,7 +132,8 @@ def test_frames_may_keep_their_size(monkeypatch):
     monkeypatch.setattr(SplatEnv, "shape", (720, 1280))
     with scenes(ID, size=None, cameras=["wrist_cam"]) as opened:
         assert opened.embodiment.cameras == {"wrist_cam": [720, 1280]}
-        assert played(opened, 0, [])["wrist_cam"].shape == (1, 720, 1280, 3)
+        frames = played(opened, ~0, [])["wrist_cam"]
+    np.testing.assert_array_equal(frames, [isaac.picture(0.3, (720, 1280)) // 2])
 
 
 def test_a_missing_scene_and_a_wrong_name_say_what_to_do():

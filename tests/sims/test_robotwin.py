@@ -10,7 +10,7 @@ from types import SimpleNamespace as Bag
 import numpy as np
 import pytest
 from support.fake_packages import provide, spot
-from support.sims import assert_conforms, played, scenes
+from support.sims import assert_conforms, played, scenes, tinted
 
 from etude import InputError
 from etude.sims.robotwin import RoboTwin
@@ -59,7 +59,8 @@ class Task:
         self.log.frames += 1
         heights = {"head_camera": 240, "left_camera": 180, "right_camera": 180}
         up = self.seed % 7 / 7
-        return {"observation": {c: {"rgb": spot(h, 320, up)} for c, h in heights.items()}}
+        frames = {c: {"rgb": tinted(spot(h, 320, up))} for c, h in heights.items()}
+        return {"observation": frames}
 
     def close_env(self, clear_cache=False):
         self.robot = None
@@ -113,6 +114,13 @@ def test_other_seeds_have_the_wording_of_training_and_one_search_for_a_group(log
         played(opened, 100002, [])
         assert opened.simulator.observe(ROW)["instruction"] == [f"seen laptop {tried[-1]}"]
     assert log.tried == tried and min(tried) >= 10**7
+
+
+def test_each_camera_is_as_upstream_draws_it(log):
+    with scenes("robotwin/open_laptop", root=".") as opened:
+        found = played(opened, ~1, [])
+    for camera, height in (("head_camera", 240), ("left_camera", 180), ("right_camera", 180)):
+        np.testing.assert_array_equal(found[camera][0], tinted(spot(height, 320, 100003 % 7 / 7)))
 
 
 def test_a_longer_limit_is_not_cut_short(log):

@@ -16,6 +16,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from support.sims import tinted
+
 STACK = "Isaac-Stack-Cube-Franka-IK-Rel-Visuomotor-v0"
 MANAGED, DIRECT = "Isaac-Reach-Franka-v0", "Isaac-Cartpole-Direct-v0"
 GOAL = 0.9
@@ -32,7 +34,7 @@ def provide(monkeypatch, modules):
 def picture(height, shape, channels=3):
     """Draw a bright band, which is at the top at a height of 1."""
     band = np.exp(-(((np.linspace(1, 0, shape[0]) - float(height)) / 0.15) ** 2))
-    return (band[:, None, None] * np.full((*shape, channels), 255)).astype(np.uint8)
+    return tinted(band[:, None, None] * np.full((*shape, channels), 255))
 
 
 def config(count=2, cameras=False, history=0):

@@ -33,6 +33,13 @@ def assert_conforms(env_id, python=None, unchecked=(), **kwargs):
     assert {name for name, status, _ in found if status == "note"} == set(unchecked)
 
 
+def tinted(grey):
+    """Fade RGB or RGBA images to the right and from red to blue, so that no mistake is hidden."""
+    width, channels = grey.shape[-2:]
+    fades = np.outer(np.linspace(1, 0.5, width), [1, 0.7, 0.4, 0.1][:channels])
+    return (grey * fades).astype(np.uint8)
+
+
 def played(opened, seed, actions, task=0):
     """Return each key with a row for the start and for every step, from slot 0."""
     row = np.zeros(1, np.int64)
