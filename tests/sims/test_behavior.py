@@ -1,5 +1,6 @@
 """The stand-in follows StanfordVL/BEHAVIOR-1K, under OmniGibson/omnigibson: learning/eval.py at
-44e9263, learning/utils/eval_utils.py at 51f38a2 and envs/env_base.py at 043a41f.
+44e9263, learning/utils/eval_utils.py at 51f38a2, envs/env_base.py at 043a41f and
+termination_conditions/timeout.py at 301706d.
 """
 
 import contextlib
@@ -67,12 +68,13 @@ class Environment:
 
     def step(self, action, n_render_iterations=1):
         self.proprio[140] += 0.1 * action[0]
-        self.proprio[193:195], self.steps = 0.025 * (1 + action[14]), self.steps + 1
+        self.proprio[193:195] = 0.025 * (1 + action[14])
+        late, self.steps = self.steps >= self.max_steps, self.steps + 1
         if self.sim.on_step:
             self.sim.render()
         won = bool(self.proprio[140] > 0.5)
         info = {"done": {"success": won}}
-        return self.get_obs()[0], float(won), won, self.steps > self.max_steps, info
+        return self.get_obs()[0], float(won), won, late, info
 
     def close(self):
         self.sim.envs.remove(self)
@@ -134,7 +136,7 @@ def test_ten_test_instances_are_official_and_training_takes_those_of_the_demonst
             return round(played(opened, seed, [])["state"][0, 140] * 1000)
 
         facts = opened.simulator.facts
-        assert (facts.official, facts.limits) == ([10], [20])
+        assert (facts.official, facts.limits) == ([10], [21])
         assert [instance(~0), instance(~9)] == [220, 211]
         assert {instance(seed) for seed in range(0, 200, 4)} == {1, 2, 150}
 
@@ -149,6 +151,17 @@ def test_success_ends_an_episode_whose_last_frame_alone_is_drawn(sim):
     assert report["terminated"][0] and report["success"][0] == 1
     frame = report["obs"]["images"]["head"][0]
     np.testing.assert_allclose(frame, isaac.picture(0.52, (32, 32)), atol=1)
+
+
+def test_an_episode_is_as_long_as_in_the_evaluator(sim):
+    theirs = Environment(sim, int(2 * 10.3))
+    theirs.reset()
+    while not theirs.step(torch.zeros(23))[3]:
+        pass
+    with scenes(ID, size=16) as opened:
+        played(opened, 0, [])
+        report = opened.run(np.array([0]), np.zeros((1, 40, 23), np.float32))
+    assert report["mask"].sum() == theirs.steps
 
 
 def test_a_users_limit_may_pass_the_benchmarks():

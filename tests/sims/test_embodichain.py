@@ -63,6 +63,9 @@ class EmbodiedEnv:
     def is_task_success(self):
         return torch.ones(self.num_envs, dtype=torch.bool)
 
+    def check_truncated(self, obs, info):
+        return self.qpos[:, 0] < 0
+
     def get_obs(self):
         self.sim.render_camera_group([])
         obs = {"robot": {"qpos": self.qpos.clone(), "qf": -self.qpos}}
@@ -82,7 +85,7 @@ class EmbodiedEnv:
         self.qpos = self.qpos + 0.1 * action if self.action_manager else action.clone()
         obs, reward, won = self.get_obs(), self.qpos[:, 0].clone(), self.compute_task_state()[0]
         self.elapsed_steps += 1
-        truncated = (self.qpos[:, 0] < 0) | (self.elapsed_steps >= self.max_episode_steps)
+        truncated = self.check_truncated(obs, {}) | (self.elapsed_steps >= self.max_episode_steps)
         ended = (won | truncated).nonzero().squeeze(-1)
         if len(ended) and not getattr(self, "_replay_no_auto_reset", False):
             obs, _ = self.reset(options={"reset_ids": ended})
@@ -142,7 +145,9 @@ def test_a_task_for_rl_ends_at_success_on_its_real_last_state():
     assert (body.action_mode, body.action_low) == ("relative", None)
 
 
-@pytest.mark.parametrize(("limit", "push", "steps"), [(None, 0, 10), (15, 0, 15), (None, -1, 3)])
+@pytest.mark.parametrize(
+    ("limit", "push", "steps"), [(None, 0, 10), (15, 0, 15), (None, -1, 3), (15, -0.2, 13)]
+)
 def test_it_is_truncated_by_the_limit_or_by_the_task(limit, push, steps):
     with scenes(PUSH, keys={"max_episode_steps": limit}) as opened:
         played(opened, 0, [])

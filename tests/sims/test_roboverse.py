@@ -5,7 +5,7 @@ from types import SimpleNamespace as Bag
 import numpy as np
 import pytest
 from support.fake_packages import provide, spot
-from support.sims import assert_conforms, played, scenes
+from support.sims import assert_conforms, played, scenes, tinted
 
 from etude import InputError
 from etude.sims import roboverse
@@ -31,9 +31,11 @@ class Handler:
 
     def __init__(self, scenario, log):
         self.cameras, self.log = scenario.cameras, log
+        self.state = {"robots": {"franka": {"dof_pos": dict.fromkeys(REST, 0.0)}}}
 
     def _get_states(self, env_ids=None):
         self.log.frames += [camera.pos for camera in self.cameras]
+        frames = {c.name: tinted(spot(c.height, c.width, 0.8)) for c in self.cameras}
         joints = self.state["robots"]["franka"]["dof_pos"]
         objects = {
             name: Bag(
@@ -45,7 +47,7 @@ class Handler:
         return Bag(
             objects=objects,
             robots={"franka": Bag(joint_pos=np.array([[joints[n] for n in sorted(joints)]]))},
-            cameras={c.name: Bag(rgb=spot(c.height, c.width, 0.5)[None]) for c in self.cameras},
+            cameras={name: Bag(rgb=frame[None]) for name, frame in frames.items()},
         )
 
 
@@ -59,8 +61,9 @@ class Task:
         self.handler = Handler(scenario, self.log)
 
     def reset(self, states=None, env_ids=None):
+        """The checker comes first, so it sees where the last episode has ended."""
+        self.checker.first = self.handler.state["robots"]["franka"]["dof_pos"]["panda_joint1"]
         (self.handler.state,) = states
-        self.checker.first = states[0]["robots"]["franka"]["dof_pos"]["panda_joint1"]
         return self.handler._get_states(), {}
 
     def step(self, actions):
@@ -133,12 +136,20 @@ def test_success_ends_the_episode(log, reward, given):
     assert found["success"].tolist() == found["terminated"].tolist() == [0, 1]
 
 
+def test_success_is_measured_from_the_start_of_its_own_episode(log):
+    with scenes("roboverse/close_box", cameras=[]) as opened:
+        played(opened, ~0, [[0, 0, -1.5, *STILL[3:]]])
+        assert played(opened, ~0, [STILL])["success"].tolist() == [0]
+
+
 def test_only_observations_are_drawn_and_each_task_has_its_view_and_words(log):
     rows = np.arange(2)
     with scenes("roboverse/close_box,libero_90", 2) as opened:
         opened.reset(rows, rows, rows)
         opened.step(rows, np.float32([STILL] * 2))
-        assert opened.simulator.observe(rows)["instruction"] == ["close box", "Put the bowl away"]
+        seen = opened.simulator.observe(rows)
+    assert seen["instruction"] == ["close box", "Put the bowl away"]
+    np.testing.assert_array_equal(seen["images"]["camera0"][1], tinted(spot(256, 256, 0.8)))
     assert log.frames == [(1.5, 0, 1.5), (2, 0, 2)]
 
 

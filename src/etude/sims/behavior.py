@@ -157,7 +157,7 @@ class Behavior(Single):
         opened, closed = ([*_AT_REST, grip, *[0.0] * 7, grip] for grip in (1.0, -1.0))
         self.facts = Facts(
             [task],
-            [int(2 * scene.evaluator.human_stats["length"])],
+            [int(2 * scene.evaluator.human_stats["length"]) + 1],  # it counts a step late
             body,
             official=[len(self.official)],
             grip=(opened, closed, _LEFT_FINGER),

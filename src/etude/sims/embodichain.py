@@ -130,12 +130,12 @@ class EmbodiChain(Batched):
         env, self._seen = self.env, None
         with self._undrawn():
             stepped = env.step(self._torch.as_tensor(actions, device=env.device))
-        _, reward, terminated, truncated, info = stepped
+        obs, reward, terminated, _, info = stepped
         success = (
             info["success"] if self._ends else env.is_task_success() if self._judged else np.nan
         )
         # The time limit is ignored and not changed, since a rule of success may read it.
-        truncated = truncated & (env.elapsed_steps < env.max_episode_steps)
+        truncated = env.check_truncated(obs=obs, info=info)
         return reward, terminated, truncated, np.broadcast_to(to_numpy(success), self.count)
 
     def look(self) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class _Scene(Scene):
             for name in _ARM:
                 moved = float(joints[name]) + rng.uniform(-_JITTER, _JITTER)
                 joints[name] = float(np.clip(moved, *self.robot.joint_limits[name]))
+        # Some tasks tell their checker where things start before they put them there.
+        self.env.reset(states=[copy.deepcopy(start)])
         self.obs, _ = self.env.reset(states=[start])
 
     def step(self, action: np.ndarray) -> tuple[float, bool, bool, float]:
