@@ -6,13 +6,21 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from support.sims import assert_conforms, played, python_of, scenes, upstream
+from support.sims import assert_conforms, played, python_of, scenes, tinted, upstream
 
 from etude import InputError
 from etude.sims import graphics
 from etude.sims.base import SimError
 
 BOTH, MODE = np.arange(2), {"control_mode": "pd_ee_delta_pos"}
+
+
+class Physics:
+    """sapien 3.0.3's Scene"""
+
+    def __init__(self, systems):
+        self.systems, self.entities = systems, []
+        self.add_entity, self.remove_entity = self.entities.append, self.entities.remove
 
 
 class Task:
@@ -30,9 +38,14 @@ class Task:
         self.num_envs, self.obs_mode, self.control_mode = num_envs, obs_mode, "pd_ee_delta_pos"
         config = SimpleNamespace(**more.get("sensor_configs", {"width": 128, "height": 128}))
         self._sensors = {"base_camera": SimpleNamespace(config=config)}
-        self.scene, self._batched_episode_rng = SimpleNamespace(), SimpleNamespace(rngs={})
+        self.scene = SimpleNamespace(px=SimpleNamespace(timestep=0.01), sub_scenes=[Physics([])])
+        self.scene.sub_scenes[0].entities += ["table", "cube"]
+        self._batched_episode_rng = SimpleNamespace(rngs={})
         self.qpos, self.cube = torch.zeros(num_envs, 9), torch.zeros(num_envs, 3)
         self.reset(seed=2022)
+
+    def _set_scene_config(self):
+        pass
 
     def reset(self, seed=None, options=None):
         rows = (options or {}).get("env_idx", torch.arange(self.num_envs))
@@ -65,7 +78,8 @@ class Task:
         Task.frames += 1
         size = self._sensors["base_camera"].config.height
         glow = (torch.linspace(0.5, -0.5, size) - self.qpos[:, 2:3]).mul(5).square().neg().exp()
-        return {"base_camera": {"rgb": (255 * glow).byte()[..., None, None].repeat(1, 1, size, 3)}}
+        grey = (255 * glow)[..., None, None].repeat(1, 1, size, 3)
+        return {"base_camera": {"rgb": torch.as_tensor(tinted(grey.numpy()))}}
 
     def close(self):
         self.scene = None
@@ -98,6 +112,9 @@ def stand_in(monkeypatch):
         "mani_skill.utils.registration": SimpleNamespace(REGISTERED_ENVS=specs),
         "mani_skill.utils.common": SimpleNamespace(flatten_state_dict=flatten_state_dict),
         "mani_skill.utils.download_asset": downloads,
+        "sapien": SimpleNamespace(
+            Scene=Physics, physx=SimpleNamespace(PhysxCpuSystem=SimpleNamespace)
+        ),
         "sapien.render": SimpleNamespace(RenderMaterial=material, RenderTexture2D=material),
     }
     for name, module in modules.items():
@@ -130,8 +147,21 @@ def test_success_ends_an_episode_unless_that_is_ignored(stand_in, backend, ignor
         before = Task.frames
         report = opened.run(BOTH[:1], np.tile(np.float32([0.9, 0, 0, 0]), (1, 60, 1)))
     assert Task.frames == before + 1
+    left, right = report["obs"]["images"]["base_camera"][0].max(0)[[0, -1]]
+    assert left[0] > left[1] > left[2] and left[0] > right[0]
     assert report["rewards"].sum() == pytest.approx(0.45 * steps)
     assert (report["success"][0], report["terminated"][0]) == (1, not ignore)
+
+
+def test_each_episode_from_state_has_physics_of_its_own(stand_in):
+    with scenes("maniskill/PushCube-v1") as opened:
+        played(opened, 0, [])
+        scene = opened.simulator._slots.busy[0][1].world.env.scene
+        (used,) = scene.sub_scenes
+        played(opened, 0, [])
+    (fresh,) = scene.sub_scenes
+    assert (used.entities, fresh.entities) == ([], ["table", "cube"])
+    assert fresh.systems[0] is scene.px and scene.px.timestep == 0.01
 
 
 def test_only_cameras_need_vulkan(stand_in, monkeypatch):
@@ -192,6 +222,17 @@ def test_it_conforms():
 
 
 @pytest.mark.sims
+@pytest.mark.parametrize("task", ["PushCube-v1", "PickCube-v1"])
+def test_an_episode_from_state_is_the_same_after_any_other(task):
+    with scenes(f"maniskill/{task}", 2, python_of("maniskill"), **MODE) as opened:
+        actions = advised(opened, 3)[0]
+        first = played(opened, 3, actions)
+        for seed in range(4, 10):
+            played(opened, seed, advised(opened, seed)[0][: 4 * seed - 10])
+            np.testing.assert_equal(played(opened, 3, actions), first)
+
+
+@pytest.mark.sims
 def test_the_experts_succeed_without_vulkan_and_play_as_in_the_package_alone(monkeypatch):
     python, ours, asked = python_of("maniskill"), {}, {}
     with monkeypatch.context() as without:
@@ -200,7 +241,6 @@ def test_the_experts_succeed_without_vulkan_and_play_as_in_the_package_alone(mon
             with scenes(f"maniskill/{task}", 2, python, **MODE) as opened:
                 episodes = [advised(opened, seed) for seed in range(10)]
                 assert sum(won for _, won in episodes) >= 9
-                # The first slot is new, and PhysX's contacts depend a little on earlier episodes.
                 ours[task] = played(opened, 3, episodes[3][0])
             assert ours[task]["success"][-1] == 1
             asked[task] = {"task": task, "seed": 3, "actions": episodes[3][0], "settings": MODE}

@@ -99,6 +99,25 @@ class _World:
         self.state = obs
         self._images: dict[str, Any] = {}
 
+    def forget_contacts(self) -> None:
+        """Move all bodies to a new PhysX scene, which costs far less than building them again.
+
+        A used one reports the last episode's grasp, and solves contacts in an order that it keeps.
+        """
+        if self._drawing:
+            return
+        sapien, scene = ManiSkill.need("sapien"), self.env.scene
+        self.env._set_scene_config()  # it is global, and may be another task's
+        physics = sapien.physx.PhysxCpuSystem()
+        physics.timestep = scene.px.timestep
+        (used,), fresh = scene.sub_scenes, sapien.Scene([physics])
+        entities = list(used.entities)
+        for entity in reversed(entities):
+            used.remove_entity(entity)
+        for entity in entities:
+            fresh.add_entity(entity)
+        scene.sub_scenes[0], scene.px = fresh, physics
+
     def reset(self, **arguments: Any) -> None:
         with self._building():  # some tasks build new objects for every episode
             self._keep(self.env.reset(**arguments)[0])
@@ -176,6 +195,7 @@ class _Scene(Scene):
         self.world, self._ends = world, ends
 
     def reset(self, seed: int) -> None:
+        self.world.forget_contacts()
         self.world.reset(seed=seed % _SEEDS)
 
     def step(self, action: np.ndarray) -> Any:
