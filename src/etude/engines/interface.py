@@ -8,17 +8,29 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, field_validator, model_validator
 
 from etude.core.config import Config
+
+
+def _from_anywhere(path: str | None) -> str | None:
+    """A cluster's workers run elsewhere. Links stay, as a venv's Python is one."""
+    return path and os.path.abspath(os.path.expanduser(path))
+
+
+def _unless_on_path(program: str | None) -> str | None:
+    return _from_anywhere(program) if program and os.sep in program else program
+
+
+Program = Annotated[str | None, AfterValidator(_unless_on_path)]
 
 
 class ServerConfig(Config):
     free = "all"
 
-    python: str | None = None
+    python: Program = None
     """The Python that has vLLM or SGLang installed; null is this one."""
     args: str = ""
     """More of the server's own arguments, as in a shell. They override Etude's."""
@@ -30,7 +42,7 @@ class ServerConfig(Config):
     """Have it give that memory back while the policy learns."""
     merge_lora: bool = False
     """Send merged weights instead of the adapter, for layers that it can't adapt."""
-    folder: str | None = None
+    folder: Annotated[str | None, AfterValidator(_from_anywhere)] = None
     """Where weights are handed over and the log is kept; null is the temporary folder."""
     start_timeout: float = Field(900.0, gt=0)
     """Seconds that it may take to start, or the one at rollout.url to come back."""
@@ -38,14 +50,6 @@ class ServerConfig(Config):
     """Seconds without an answer to a request, after which it counts as dead."""
     restarts: NonNegativeInt = 3
     """How often it may be lost during one batch or evaluation."""
-
-    @field_validator("python", "folder")
-    @classmethod
-    def _from_anywhere(cls, path: str | None, info: ValidationInfo) -> str | None:
-        """A cluster's workers run elsewhere. Links stay, as a venv's Python is one."""
-        if not path or (info.field_name == "python" and os.sep not in path):
-            return path
-        return os.path.abspath(os.path.expanduser(path))
 
     @field_validator("args")
     @classmethod

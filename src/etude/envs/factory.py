@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-import os
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +15,7 @@ from etude.core.config import Config
 from etude.core.console import warn
 from etude.core.errors import InputError, first_line, install_hint, suggest
 from etude.core.spaces import require_supported
+from etude.engines.interface import Program
 from etude.envs import pool
 from etude.envs.base import Benchmark, Envs, EpisodeSeeds
 from etude.envs.foreign import ForeignEnvs
@@ -24,7 +24,6 @@ from etude.envs.simulated import SharedEnvs, SimulatedEnvs
 from etude.envs.simulators import Rules, adopted, is_simulator, open_simulator, similar_simulator
 from etude.envs.sparse import Sparse
 from etude.sims.base import Simulator
-from etude.sims.metaworld_tasks import SUITES
 
 
 def _is_json(value: Any) -> bool:
@@ -56,17 +55,12 @@ class EnvConfig(Config):
 
     states: Literal["random", "official"] = "random"
     """Where training episodes start: at random, or in the benchmark's states for evaluation."""
-    python: str | None = None
+    python: Program = None
     """The Python that has the simulator; null is this one, or else that of `etude doctor`."""
     url: str | None = None
     """The HOST:PORT of another machine that serves the simulator."""
     timeout: float = Field(1800.0, gt=0, le=1e6)
     """Seconds without an answer, after which a simulator in another process counts as crashed."""
-
-    @field_validator("python")
-    @classmethod
-    def _from_anywhere(cls, path: str | None) -> str | None:
-        return os.path.abspath(os.path.expanduser(path)) if path and os.sep in path else path
 
     def require_no_simulator_keys(self) -> None:
         for name in ("python", "url", "states"):
@@ -140,10 +134,10 @@ class EnvMaker:
             if engine == "envpool":
                 raise InputError("EnvPool runs only its own tasks. Set env.engine=auto.")
             return "gymnasium"
-        if pool.is_metaworld(self.id) and engine == "gymnasium":
-            raise InputError(f"{self.id} runs in EnvPool or its package. Set env.engine=auto.")
+        if is_simulator(self.id):
+            raise InputError(f"{self.id} does not run in {engine}. Set env.engine=auto.")
         faster = self.id in self.pooled and not self.config.kwargs and pool.is_installed()
-        if engine == "envpool" or pool.is_metaworld(self.id) or (engine == "auto" and faster):
+        if engine == "envpool" or (engine == "auto" and faster):
             return "envpool"
         if name not in gym.registry:
             hint = similar_simulator(name) or suggest(name, [*gym.registry, *registry.names("env")])
@@ -239,8 +233,8 @@ class EnvFactory(EnvMaker):
         self.is_vector = isinstance(probe, VectorEnv) if plain else self._adopted is not None
         self.num_envs = probe.num_envs if self.is_vector else config.num_envs
         self.benchmark = probe.rules.benchmark if self.engine == "package" else None
-        if self.engine == "envpool" and pool.is_metaworld(self.id):
-            self.benchmark = Benchmark([self.id], [self.options.get("max_episode_steps", 500)], [])
+        if self.engine == "envpool":
+            self.benchmark = pool.benchmark(self.id, self.options)
         changed = config.workers or config.max_episode_steps or config.sparse
         if plain and self.is_vector and changed:
             raise InputError(
@@ -258,19 +252,17 @@ class EnvFactory(EnvMaker):
 
     def _choose_engine(self) -> str:
         config, is_named = self.config, self.own is None and is_simulator(self.id)
-        if is_named and pool.is_metaworld(self.id) and config.engine != "package":
-            several = "," in self.id or self.id.partition("/")[2].upper() in SUITES
-            asked = several or config.python or config.url or config.states == "official"
-            is_named = bool(asked) and config.engine == "auto"
         if not (is_named or self._adopted):
             return super()._choose_engine()
+        if is_named and pool.replaces_package(config):
+            return "envpool"
         if config.engine not in ("auto", "package"):
-            raise InputError(f"{self.id} runs only in its own package. Set env.engine=auto.")
+            raise InputError(f"{self.id} does not run in {config.engine}. Set env.engine=auto.")
         return "package"
 
     def simulator(self, count: int) -> Simulator:
-        paid = {"reward": "dense"} if pool.is_metaworld(self.id) else {}  # as in EnvPool
-        return self._adopted or open_simulator(self.config, count, self.config.workers, **paid)
+        alike = pool.package_options(self.id)
+        return self._adopted or open_simulator(self.config, count, self.config.workers, **alike)
 
     def _simulated(self, count: int, seeds: EpisodeSeeds) -> Envs:
         with contextlib.ExitStack() as on_failure:

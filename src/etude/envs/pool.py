@@ -5,15 +5,27 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
 
 from etude.core.errors import InputError, first_line, require, suggest
 from etude.core.tree import tree_map
-from etude.envs.base import Envs, EpisodeSeeds, StepResult, final_observations, put_rows, success_of
+from etude.envs.base import (
+    Benchmark,
+    Envs,
+    EpisodeSeeds,
+    StepResult,
+    final_observations,
+    put_rows,
+    success_of,
+)
 from etude.envs.sparse import require_success
+from etude.sims.metaworld_tasks import SUITES
+
+if TYPE_CHECKING:
+    from etude.envs.factory import EnvConfig
 
 METAWORLD = "metaworld/"
 # Where `auto` takes EnvPool: it is faster, and a test holds it to Gymnasium's dynamics.
@@ -26,6 +38,25 @@ def is_installed() -> bool:
 
 def is_metaworld(env_id: str) -> bool:
     return env_id.lower().startswith(METAWORLD)
+
+
+def replaces_package(config: "EnvConfig") -> bool:
+    """EnvPool has single tasks of MetaWorld, in this Python and without their official states."""
+    name = str(config.id)
+    several = "," in name or name.partition("/")[2].upper() in SUITES
+    needs_package = several or config.python or config.url or config.states == "official"
+    wanted = config.engine == "envpool" or (config.engine == "auto" and not needs_package)
+    return wanted and is_metaworld(name)
+
+
+def package_options(env_id: str) -> dict[str, Any]:
+    """Return what makes a simulator's own package pay as EnvPool does."""
+    return {"reward": "dense"} if is_metaworld(env_id) else {}
+
+
+def benchmark(env_id: str, options: dict[str, Any]) -> Benchmark | None:
+    limit = options.get("max_episode_steps", 500)
+    return Benchmark([env_id], [limit], []) if is_metaworld(env_id) else None
 
 
 def pool_id(env_id: str) -> str:
