@@ -5,7 +5,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -139,21 +140,29 @@ def hopper(runs: Runs) -> Checks:
     yield f"SAC on Hopper has {listed(scores)}, and Stable-Baselines3 {listed(peer)}", holds
 
 
-def main() -> None:
-    parts = [*PENDULUM, "dqn", "reinforce", "recall", "iql", "rlpd", "dsrl", "rlt", "hopper"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+def run_parts(about: str, parts: dict[str, Callable[[Runs], Checks]], seeds: list[int]) -> None:
+    """Run those that the command line names, and fail if any misses its mark."""
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    parser.add_argument("--seeds", nargs="+", type=int, default=seeds)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, help="Keep the runs here, and resume them.")
     arguments, missed = parser.parse_args(), 0
+    if unknown := [part for part in arguments.parts if part not in parts]:
+        parser.error(f"there is no '{unknown[0]}'. Choose from: {', '.join(parts)}.")
     with tempfile.TemporaryDirectory() as scratch:
         runs = Runs(arguments.seeds, parse_arguments(arguments.set), arguments.out or Path(scratch))
         for part in arguments.parts:
-            for claim, holds in pendulum(runs, part) if part in PENDULUM else globals()[part](runs):
+            for claim, holds in parts[part](runs):
                 print(f"{'ok' if holds else 'MISSED':<7}{claim}", flush=True)
                 missed += not holds
     sys.exit(bool(missed))
+
+
+def main() -> None:
+    swings = {name: partial(pendulum, name=name) for name in PENDULUM}
+    others = (dqn, reinforce, recall, iql, rlpd, dsrl, rlt, hopper)
+    run_parts(__doc__, swings | {part.__name__: part for part in others}, [0, 1, 2])
 
 
 if __name__ == "__main__":

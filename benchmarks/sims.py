@@ -1,19 +1,16 @@
 """Measures what is learned in the simulators, and what the bridge and drawing cost."""
 
-import argparse
 import contextlib
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
-from off_policy import Checks, Runs, listed
+from off_policy import Checks, Runs, listed, run_parts
 
 import etude
-from etude.core.recipe import parse_arguments
 from etude.envs import homes
 from etude.envs.embodied.factory import SceneConfig
 from etude.envs.embodied.simulated import Simulated
@@ -74,20 +71,8 @@ def speed(_: Runs) -> Checks:
 
 
 def main() -> None:
-    others = {"envpool": envpool, "speed": speed}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*others, *LEARNING])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[10])
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--out", type=Path, help="Keep the runs here, and resume them.")
-    given, missed = parser.parse_args(), 0
-    with tempfile.TemporaryDirectory() as scratch:
-        runs = Runs(given.seeds, parse_arguments(given.set), given.out or Path(scratch))
-        for part in given.parts:
-            for claim, holds in others[part](runs) if part in others else learning(runs, part):
-                print(f"{'ok' if holds else 'MISSED':<7}{claim}", flush=True)
-                missed += not holds
-    sys.exit(bool(missed))
+    learned = {part: partial(learning, part=part) for part in LEARNING}
+    run_parts(__doc__, {"envpool": envpool, "speed": speed} | learned, [10])
 
 
 if __name__ == "__main__":
