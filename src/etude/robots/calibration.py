@@ -17,7 +17,8 @@ def load(name: str, cls: type[C]) -> C:
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(
-            f"There is no calibration at {path}. Correct `calibration`, or calibrate the device."
+            f"There is no calibration at {path}. Correct `calibration`, or calibrate the device "
+            "with `etude robot calibrate`."
         )
     fix = "Set `calibration` to this device's file, or calibrate it again."
     try:

@@ -36,6 +36,7 @@ DRIVERS: dict[type, dict[str, str]] = {
         "keyboard": "teleop.keyboard:Keyboard",
         "gello": "teleop.gello:Gello",
         "leader": "teleop.leader:Leader",
+        "dos-w1-leader": "teleop.dos_w1_leader:DosW1Leader",
         "spacemouse": "teleop.spacemouse:SpaceMouse",
         "pico": "teleop.pico:Pico",
     },

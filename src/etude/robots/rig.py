@@ -150,7 +150,7 @@ class Rig:
         for limb in self.limbs:
             for part in limb.parts:
                 part.connect()
-            limb.target = limb.read()
+            limb.settle()
 
     def disconnect(self) -> None:
         for part in (part for limb in self.limbs for part in reversed(limb.parts)):

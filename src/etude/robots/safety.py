@@ -61,7 +61,8 @@ class Envelope:
         """
         start = np.clip(previous, measured - self.step, measured + self.step)
         change = np.clip(wanted, np.minimum(self.low, start), np.maximum(self.high, start)) - start
-        change /= max(1.0, (np.abs(change) / (self.speed * max(seconds, 1e-9))).max())
+        if (needed := (np.abs(change) / self.speed).max()) > seconds:
+            change *= seconds / needed
         change = np.clip(start + change, measured - self.step, measured + self.step) - start
         if (end := self.outside(start + change)) and end > (allowed := self.outside(start)):
             share = 0.0
@@ -87,10 +88,12 @@ class Limb:
     Attributes:
         measured: Where it was when it was last read.
         target: Where it was last sent.
+        grasp: The opening that the gripper was last sent to.
     """
 
     measured: Posture
     target: Posture
+    grasp: float | None = None
 
     def __init__(
         self, name: str, arm: Arm, gripper: Gripper | None, chain: Chain | None, envelope: Envelope
@@ -107,6 +110,11 @@ class Limb:
             raise DeviceError(f"The arm '{self.name}' reports {found.flat()}. Check its driver.")
         self.measured = found
         return found
+
+    def settle(self) -> None:
+        """Take where the arm is for its target. A grasp keeps its own, or it would slacken."""
+        found = self.read()
+        self.target = Posture(found.joints, found.opening if self.grasp is None else self.grasp)
 
     def tip(self, posture: Posture) -> np.ndarray:
         assert self.chain is not None
@@ -152,7 +160,7 @@ class Guard:
         for limb in self.limbs:
             for part in () if self._show else limb.parts:
                 part.enable()
-            limb.target = limb.read()
+            limb.settle()
         self.stopped = ""
 
     def stop(self, reason: str) -> None:
@@ -170,7 +178,7 @@ class Guard:
     def _hold(self, limb: Limb) -> None:
         if not self._show:
             limb.arm.hold()
-        limb.target = Posture(limb.read().joints, limb.target.opening)
+        limb.settle()
 
     def move(self, wanted: Sequence[Posture]) -> list[Posture]:
         """Send each limb as far toward its posture as is allowed, or none. Return where to."""
@@ -181,7 +189,7 @@ class Guard:
         targets = [limb.admit(to, seconds) for limb, to in zip(self.limbs, wanted, strict=True)]
         self._is_moving, self._moved_at = True, now
         for limb, target in zip(self.limbs, targets, strict=True):
-            limb.target = target
+            limb.target, limb.grasp = target, target.opening
             if self._show:
                 self._show(
                     f"Would send {limb.name}: {' '.join(map('{:+.4f}'.format, target.flat()))}"

@@ -1,10 +1,12 @@
 """What a policy sees of the limbs, and what its actions mean."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from etude.core.embodiment import Embodiment
+from etude.core.errors import InputError, NonFiniteError
 from etude.robots import kinematics
 from etude.robots.config import RobotConfig
 from etude.robots.rig import Rig, require_chain
@@ -105,7 +107,15 @@ class Spaces:
                     parts.append(tip[:, 3] if kind == "tip" else tip.T[[3, 0, 1]].ravel())
         return np.concatenate([[], *parts]).astype(np.float32)
 
+    def require_sound(self, action: Any) -> None:
+        size = self.embodiment.action_size
+        if np.shape(action) != (size,) or np.asarray(action).dtype.kind != "f":
+            raise InputError(f"The policy gave {action!r}. This robot takes {size} numbers.")
+        if not np.isfinite(action).all():
+            raise NonFiniteError(f"The policy gave {action}. Nothing was sent, and the arms hold.")
+
     def postures(self, action: np.ndarray) -> list[Posture]:
+        self.require_sound(action)
         found, action = [], self.embodiment.clip(action).astype(float)
         parts = zip(self.limbs, np.split(action, self._ends), self._upright, strict=True)
         for limb, part, upright in parts:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from etude.core.errors import EtudeError, InputError, NonFiniteError, first_line
+from etude.core.errors import EtudeError, InputError, first_line
 from etude.robots import console
 from etude.robots.config import RobotConfig
 from etude.robots.rig import Rig
@@ -43,6 +43,7 @@ class _Episode:
     left: int
     ends_at_goal: bool
     obs: Any = None
+    postures: Any = None
     seen_at: float = 0.0
     reached: int = 0
     verdict: str = ""
@@ -122,6 +123,8 @@ class Station(Layout):
                 self._inbox.get(timeout=max(0.0, due - time.monotonic()))()
             if self.closing or (self._caller and self._caller.gone):
                 raise Abandoned
+            if not self._inbox.empty():  # a stop may be among them
+                continue
             if done():
                 return False
             if time.monotonic() >= due:
@@ -295,9 +298,9 @@ class Station(Layout):
         images = self._images()
         if any(image is None for image in images.values()):
             return False
-        limbs, now = self.rig.limbs, time.monotonic()
-        before = [limb.measured if episode.obs else limb.read() for limb in limbs]
-        state = self.spaces.state(before, now - episode.seen_at)
+        now, postures = time.monotonic(), [limb.read() for limb in self.rig.limbs]
+        state = self.spaces.state(episode.postures or postures, now - episode.seen_at)
+        episode.postures = postures
         episode.obs, episode.seen_at = {"images": images, "state": state}, now
         return True
 
@@ -307,7 +310,7 @@ class Station(Layout):
             raise InputError("This episode is over, as another run has taken the robot.")
         with self._serving(caller):
             if action is not None:
-                action = self._checked(action)
+                self.spaces.require_sound(action)
             with self._stopping_on_faults():
                 if not episode.cut and (result := self._execute(episode, action)):
                     return result
@@ -317,16 +320,6 @@ class Station(Layout):
             targets = [limb.target for limb in self.rig.limbs]
             held = {"obs": episode.obs, "executed": self.spaces.action(targets, targets)}
             return held | {"truncated": True, "cut": episode.cut}
-
-    def _checked(self, action: Any) -> np.ndarray:
-        size = self.spaces.embodiment.action_size
-        if not (
-            isinstance(action, np.ndarray) and action.dtype.kind == "f" and action.shape == (size,)
-        ):
-            raise InputError(f"The policy gave {action!r}. This robot takes {size} numbers.")
-        if not np.isfinite(action).all():
-            raise NonFiniteError(f"The policy gave {action}. Nothing was sent, and the arms hold.")
-        return action
 
     def _execute(self, episode: _Episode, action: np.ndarray | None) -> dict[str, Any] | None:
         late, limbs = self._is_late(episode), self.rig.limbs

@@ -113,6 +113,10 @@ class OnRobot(Task):
         if processes["actor"] > 1:
             raise InputError("Robots feed one learner. Place one actor process.")
 
+    def seconds_saved_by_compiling(self) -> float:
+        """None while a robot plays, as it would do so untrained while the compiler works."""
+        return 0.0 if self.is_live else super().seconds_saved_by_compiling()
+
     def absolute_paths(self) -> dict[str, Any]:
         out = self.recipe.cluster.enabled and self.recipe.out
         return super().absolute_paths() | (
