@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
 .PHONY: test-sims test-servers benchmark benchmark-cluster learning learning-vla learning-llm
-.PHONY: learning-off-policy learning-sims test-robots
+.PHONY: learning-off-policy learning-sims learning-robots test-robots
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -138,6 +138,9 @@ learning-off-policy: .venv/has-dev .venv-peers/ready
 
 learning-sims: .venv/has-dev
 	$(BIN)/python benchmarks/sims.py
+
+learning-robots: .venv/has-dev
+	$(BIN)/python benchmarks/robots.py
 
 learning-vla: .venv/has-dev
 	$(BIN)/python benchmarks/embodied.py

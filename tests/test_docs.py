@@ -96,6 +96,12 @@ def test_simulators():
 
 
 @pytest.mark.extras
+@pytest.mark.long
+def test_real_robots():
+    assert run_page("docs/robots.md").count("Would send") == 10
+
+
+@pytest.mark.extras
 def test_off_policy():
     run_page("docs/off-policy.md")
     assert metrics("runs/sac")[-1]["buffer"] == 101

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from support.robots import CAMERA, GOAL, QUICK, turned_left, until
 from support.runs import cli, metrics, spawn, words
+from support.vla_models import save_tiny_pi0
 
 import etude
 from etude import InputError
@@ -291,3 +292,38 @@ def test_the_next_chunk_comes_while_this_one_executes():
     policy.forget()
     assert policy(100) == 100
     policy.close()
+
+
+@pytest.mark.extras
+def test_a_served_policy_drives_the_robot(taught, capfd):
+    keys = SEEING | {"env.robot.dry_run": True, "env.max_episode_steps": 2, "eval.episodes": 1}
+    keys |= {"env.robot.cameras.spare": CAMERA}
+    with spawn("serve", taught / "sft", "serve.port=0") as server:
+        try:
+            url = next(word for word in server.stdout.readline().split() if word.startswith("ws:"))
+            assert etude.evaluate(url.rstrip(","), keys)["episodes"] == 1
+            with pytest.raises(InputError, match="a rate of 100"):
+                etude.evaluate(url.rstrip(","), keys | {"env.robot.rate": 100})
+        finally:
+            server.terminate()
+    assert capfd.readouterr().err.count("Would send") == 2
+
+
+@pytest.mark.extras
+@pytest.mark.long
+def test_pi05_is_fine_tuned_and_steered_on_the_mujoco_arm():
+    keys = {
+        "env.max_episode_steps": 30,
+        "env.robot.watchdog": 20,
+        "eval.episodes": 0,
+        "stages.demos.collect.episodes": 2,
+        "stages.sft.policy": {"model": str(save_tiny_pi0(Path("tiny"), "pi05", 6)), "chunk": 4},
+        "stages.sft.data.held_out": 0,
+        "stages.sft.train.epochs": 1,
+        "stages.rl.algorithm": {"start_steps": 0, "rollout_steps": 16, "minibatch_size": 8},
+        "stages.rl.train.steps": 50,
+        "stages.rl.eval.episodes": 1,
+        "out": "run",
+    }
+    assert etude.train("pi05-rehearsal", keys).summary["eval"]["episodes"] == 1
+    assert etude.load("run").embodiment.action_units[0] == "deg" and "loss" in metrics()[-1]

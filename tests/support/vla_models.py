@@ -119,10 +119,10 @@ def save_tiny_vlm(folder, family="llava"):
     return folder
 
 
-def save_tiny_pi0(folder, kind="pi0", **statistics):
-    """It predicts 10 actions of up to 4 dimensions. `statistics` go to its processor's config."""
-    sizes = {"chunk_size": 10, "max_action_dim": 4} | (
-        {"max_state_dim": 4} if kind == "pi0" else {}
+def save_tiny_pi0(folder, kind="pi0", dimensions=4, **statistics):
+    """It predicts 10 actions of up to so many dimensions. `statistics` go to its processor."""
+    sizes = {"chunk_size": 10, "max_action_dim": dimensions} | (
+        {"max_state_dim": dimensions} if kind == "pi0" else {}
     )
     vlm = _paligemma() | {"model_type": "paligemma"}
     expert = TEXT | {"model_type": "gemma", "hidden_size": 16}
@@ -132,5 +132,9 @@ def save_tiny_pi0(folder, kind="pi0", **statistics):
     images = {"image_processor_type": "PI0ImageProcessor", "image_seq_length": 4}
     images |= {"size": {"max_height": 32, "max_width": 32}, "pad_size": SQUARE["size"]}
     processor = {"processor_class": f"{kind.upper()}Processor", "image_processor": images}
-    _write(folder, "processor", processor | {"chunk_size": 10, "max_state_dim": 4} | statistics)
+    _write(
+        folder,
+        "processor",
+        processor | {"chunk_size": 10, "max_state_dim": dimensions} | statistics,
+    )
     return folder

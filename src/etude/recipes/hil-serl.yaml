@@ -8,18 +8,29 @@ env:
 stages:
   - name: demos
     job: collect
-    env:
-      robot:
-        task: {linger: 10}
     collect:
-      episodes: 20
+      episodes: 10
       closing_frame: true
+  # A policy finds every state that a classifier wrongly likes, so it must have seen many failures,
+  # and only clear successes.
+  - name: examples
+    job: collect
+    env:
+      max_episode_steps: 120
+      robot:
+        task: {linger: 120, spread: 1.0, tolerance: 0.018}
+        tip_speed: 0.3
+        joint_speed: 1.4
+    collect:
+      episodes: 40
   - name: classifier
     extends: classifier
     data:
-      path: ${stages.demos}
+      path: ${stages.examples}
+    algorithm:
+      lr: 3e-3
     train:
-      epochs: 30
+      epochs: 40
   - name: rl
     extends: rlpd
     env:

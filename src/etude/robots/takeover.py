@@ -95,7 +95,10 @@ def _opening(limb: Limb, grip: float | None) -> float | None:
 
 
 class ScriptedHands(Hands):
-    """Stands in for a person who sees the goal, and steps in when the arm does not come nearer."""
+    """Stands in for a person who sees the goal, and steps in when the arm does not come nearer.
+
+    In an episode that lingers, they stray and come back by turns, to show a classifier both sides.
+    """
 
     _acts = False
 
@@ -109,6 +112,7 @@ class ScriptedHands(Hands):
         if role != "watches" and not self.task.goals:
             raise InputError("A scripted operator needs to know the goal. Set env.robot.task.goal.")
         self._role, self._left, self._generator = role, 0, np.random.default_rng(seed)
+        self._strays, self._headings = 0, dict[str, np.ndarray]()
         self._distances: deque[float] = deque(maxlen=self._moment)
 
     def _intent(self, limb: Limb) -> Intent | None:
@@ -119,8 +123,18 @@ class ScriptedHands(Hands):
         twist[:3] += self._generator.normal(0, 0.25, 3)
         return Intent(True, twist=twist)
 
+    def _joints(self, limb: Limb, intent: Intent) -> np.ndarray:
+        joints, config = super()._joints(limb, intent), self.spaces.config
+        if not (self._acts and self._strays):
+            return joints
+        heading = self._headings.setdefault(limb.name, self._generator.uniform(-1, 1, len(joints)))
+        return limb.target.joints + heading * config.joint_speed / config.rate
+
     def in_step(self) -> list[Posture] | None:
-        self._left = max(0, self._left - 1)
+        self._left, self._strays = max(0, self._left - 1), max(0, self._strays - 1)
+        may_stray = self._role == "alone" and self.task.config.linger and not self._strays
+        if may_stray and self.task.distance() < 0.5 and self._generator.random() < 0.3:
+            self._strays, self._headings = int(self._generator.integers(2, self._moment + 1)), {}
         if self._role == "assists" and not self._left:
             self._distances.append(self.task.distance())
             gain = (self._distances[0] - self._distances[-1]) * self.task.config.tolerance

@@ -44,6 +44,8 @@ class RobotReplayTask(OnRobot, ReplayTask):
     @classmethod
     def complete(cls, draft: Draft, given: dict[str, Any]) -> None:
         draft.values["env.sparse"] = True  # so a recorded episode ends at its first success too
+        if draft.values.setdefault("algorithm.name", "sac") == "sac":
+            draft.values.setdefault("policy.name", "squashed")
 
     def stated(self) -> dict[str, Embodiment | None]:
         recipe, found = self.recipe, {}
