@@ -47,8 +47,8 @@ class Rig(Still):
         super().__init__(seen, TORQUES)
 
 
-def _store(folder, recipe, keys, seed, card=None, change=None, **given):
-    job = Job(read_recipe(recipe, {"seed": seed, "env.num_envs": 1} | keys), given)
+def _store(folder, recipe, keys, seed, card=None, change=None, learns=True, **given):
+    job = Job(read_recipe(recipe, {"seed": seed, "env.num_envs": 1} | keys), given, learns=learns)
     with job.running(), torch.no_grad():
         for name, tensor in job.policy.state_dict().items():  # fresh ones would hide mistakes
             if tensor.is_floating_point() and "backbone.model" not in name:
@@ -75,6 +75,13 @@ def embodied(folder, keys=None, recipe="vla-ppo", seed=0, **options):
     if not keys.keys() & {"policy.model", "policy.name"}:
         keys = {"policy.channels": [4], "policy.hidden": [16], "policy.chunk": 3} | keys
     return _store(folder, recipe, keys, seed, **options)
+
+
+def steered(folder, name, **options):
+    base = embodied(folder.with_name(f"{folder.name}-base"))
+    keys = {"policy.model": str(base), "steering.name": name, "steering.hidden": [8]}
+    keys |= {"steering.token_width": 8, "steering.token_layers": 1, "steering.token_inputs": 5}
+    return embodied(folder, keys, learns=False, **options)
 
 
 def seen_by(embodiment, seed=0, instruction="put the red block on the plate"):

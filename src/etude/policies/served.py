@@ -55,10 +55,14 @@ class ServedPolicy:
 
     def predict(self, obs: Any, *, deterministic: bool = True) -> Any:
         """Return what the model's own `predict` does, for an observation or a batch."""
+        return self.infer(obs, deterministic=deterministic)[self.metadata["output"]].copy()
+
+    def infer(self, obs: Any, *, deterministic: bool = True) -> dict[str, Any]:
+        """Return the whole reply, with its `version` and `server_timing`."""
         options = {"deterministic": bool(deterministic), "reset": self._forgets}
         reply = self._exchange(wire.pack(self._named(obs) | options))
         self._forgets, self.metadata["version"] = False, reply["version"]
-        return reply[self.metadata["output"]].copy()
+        return reply
 
     def reset(self) -> None:
         """Make a policy with a memory forget, at the start of an episode."""

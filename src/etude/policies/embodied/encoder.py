@@ -61,7 +61,7 @@ class Encoder(Backbone):
             grids = hidden[:, -(cells**2) :].unflatten(1, (cells, cells))  # class tokens go first
         else:
             grids = hidden.permute(0, 2, 3, 1)
-        return {"grids": dict(zip(images, grids.chunk(len(images)), strict=True))}
+        return {"grids": dict(zip(images, grids.unflatten(0, (len(images), -1)), strict=True))}
 
     def blocks(self) -> list[nn.Module]:
         if self.patch:

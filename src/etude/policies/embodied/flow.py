@@ -39,7 +39,7 @@ class Flow(Head):
 
     def _times(self, like: Tensor) -> Tensor:
         times = 1 - torch.arange(self.steps, device=like.device) / self.steps
-        return times.expand(len(like), -1)
+        return times.expand(like.shape[0], -1)
 
     def _deviations(self, percept: Percept) -> Tensor:
         """Return [B, K, H, D]."""
@@ -67,7 +67,7 @@ class Flow(Head):
         """Without `rng`, follow the ODE from the likeliest noise, which is 0."""
         field, times = self._velocity(percept), self._times(percept.summary)
         deviations = self._deviations(percept)
-        zeros = percept.summary.new_zeros(len(times), 1, *self.padded)
+        zeros = percept.summary.new_zeros(times.shape[0], 1, *self.padded)
         chain = [zeros if rng is None else rng.normal(1, *self.padded)]
         logprob = torch.zeros_like(self._scored(zeros))
         noisy = rng is not None and (self.noise is not None or self.noise_level > 0)

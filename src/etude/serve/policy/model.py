@@ -17,6 +17,7 @@ from etude.policies.control import ControlPolicy
 from etude.run.load import placed
 from etude.serve.policy.requests import Request
 
+_SMALL = 5_000_000  # weights, below which threads wait for each other more than they help
 _NOT_FINITE = "The policy gave a NaN or an infinity. Check the observation's units and range."
 
 
@@ -36,7 +37,8 @@ class Model:
         job, card = placed(path, None, trust, device)
         if not isinstance(job.policy, contract.Deployable):
             raise InputError(f"{path} is a language model. Give a control or embodied policy.")
-        self.policy, self.runtime, self.small = job.policy, job.runtime, job.small
+        self.policy, self.runtime = job.policy, job.runtime
+        self.small = sum(weights.numel() for weights in self.policy.parameters()) < _SMALL
         self.parts, self.facts = contract.parts(job.policy), contract.describe(job.policy, card)
         if not all(weights.isfinite().all() for weights in self.policy.parameters()):
             raise InputError(f"{path} holds a NaN or an infinity. Use an earlier checkpoint.")

@@ -1,0 +1,1 @@
+"""Writes a policy as one ONNX graph, from raw observations to the actions that are executed."""
