@@ -84,6 +84,12 @@ def test_serving(tiny_model):
 
 
 @pytest.mark.extras
+def test_deployment():
+    actions = re.findall(r"(?m)^(?:served \w+|exported) \[(.+)\]", run_page("docs/deploy.md"))
+    assert len(actions) == 2 and float(actions[0]) == pytest.approx(float(actions[1]), abs=1e-4)
+
+
+@pytest.mark.extras
 def test_robot_policies():
     output = run_page("docs/embodied.md")
     assert "The second less the first" in output and "put the red block on the cyan" in output

@@ -341,7 +341,7 @@ def test_a_token_guards_all_but_the_health_check(plain, monkeypatch):
         paths = "/healthz", "/metadata", "/reload"
         assert [web.get(path).status_code for path in paths] == [200, 401, 401]
         assert web.get("/metadata", headers={"authorization": "Bearer secret"}).is_success
-        assert VECTOR == policy.observation_space
+        assert policy.observation_space == VECTOR
         with contextlib.closing(etude.load(policy.url)), pytest.raises(etude.EtudeError) as full:
             etude.load(policy.url)
         assert "429" in str(full.value)
