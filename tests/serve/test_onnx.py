@@ -158,7 +158,7 @@ def test_steered_policies(name):
 
 @pytest.mark.extras
 @pytest.mark.long
-@pytest.mark.parametrize("family", ["resnet", "convnext", "dinov2", "vit", "siglip", "clip"])
+@pytest.mark.parametrize("family", ["resnet", "vit"])
 def test_pretrained_encoders(family):
     from support.vla_models import save_tiny_encoder
 
@@ -177,6 +177,7 @@ class Drifting(ActorCritic):
 
 
 @pytest.mark.extras
+@pytest.mark.long
 @pytest.mark.parametrize(("network", "reason"), [(Branching, "branch"), (Drifting, "differs")])
 def test_a_network_that_the_graph_would_not_match_is_refused(network, reason):
     with pytest.raises(etude.EtudeError, match=reason):

@@ -31,7 +31,8 @@ def _encoded(value: Any) -> Any:
         return {b"__npgeneric__": True, b"data": value.item(), b"dtype": _dtype(value.dtype).str}
     array = np.asarray(value)
     described = {b"dtype": _dtype(array.dtype).str, b"shape": array.shape}
-    return {b"__ndarray__": True, b"data": array.tobytes()} | described
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return {b"__ndarray__": True, b"data": data} | described
 
 
 def _decoded(entry: dict[Any, Any]) -> Any:

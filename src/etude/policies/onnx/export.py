@@ -20,6 +20,7 @@ from etude.core.errors import EtudeError, InputError, first_line, require
 from etude.policies import contract
 from etude.policies.control import ControlPolicy
 from etude.policies.onnx.graphs import INSTRUCTION_BYTES, ControlGraph, EmbodiedGraph
+from etude.policies.recurrent import RecurrentPolicy
 
 FORMAT, OPSET, TOLERANCE = 1, 18, 1e-4
 GRAPH, DESCRIPTION = "policy.onnx", "policy.json"
@@ -38,8 +39,8 @@ def export(policy: nn.Module, card: Mapping[str, Any], folder: Path) -> None:
     _write(graph.eval(), inputs, list(outputs), folder / GRAPH)
     facts = contract.describe(policy, card)
     facts |= {"opset": OPSET, "inputs": _listed(inputs), "outputs": _listed(outputs)}
-    if facts.get("memory_size"):
-        facts["initial_memory"] = policy.initial_states(1)[0].tolist()  # type: ignore[operator]
+    if isinstance(policy, RecurrentPolicy):
+        facts["initial_memory"] = policy.initial_states(1)[0].tolist()
     facts["verified_within"] = _verify(policy, folder / GRAPH)
     store.write_manifest(folder / DESCRIPTION, FORMAT, list(folder.iterdir()), **facts)
 
@@ -73,13 +74,13 @@ def _example(policy: Any, rows: int) -> tuple[Arrays, Arrays]:
         padded = [list(text.encode().ljust(INSTRUCTION_BYTES, b"\0")) for text in texts]
         inputs["instruction"] = np.array(padded, np.uint8)
         return inputs, {name: policy.predict(obs | {"instruction": texts})}
-    policy.reset()
-    if not policy.remembers:
+    if not isinstance(policy, RecurrentPolicy):
         return inputs, {name: policy.predict(obs)}
+    policy.reset()
     policy.predict(obs)
-    inputs["memory"] = policy._remembered.numpy()  # type: ignore[union-attr,operator]
+    inputs["memory"] = np.asarray(policy._remembered)
     action = policy.predict(obs)
-    return inputs, {name: action, "next_memory": policy._remembered.numpy()}  # type: ignore[union-attr,operator]
+    return inputs, {name: action, "next_memory": np.asarray(policy._remembered)}
 
 
 @contextlib.contextmanager

@@ -60,16 +60,17 @@ class EmbodiedGraph(nn.Module):
                 "place in an ONNX graph. Run it with `etude serve`."
             )
         self.output = contract.output_name(policy)
-        self.policy: Any = copy.deepcopy(policy)
-        network, sizes = self.policy.network, list(policy.embodiment.cameras.values())
+        traced: Any = copy.deepcopy(policy)
+        network, sizes = traced.network, list(policy.embodiment.cameras.values())
         network.words = HashedWords(network.words.embedding, INSTRUCTION_BYTES + len(POSITIVE))
         if isinstance(pixels := getattr(network.backbone, "pixels", None), Pixels):
             network.backbone.pixels = ScaledPixels(pixels, sizes, network.backbone.side)
         if isinstance(policy, Refined):  # a graph can't branch on a tensor
-            del self.policy.refines
-            self.policy.refines = bool(policy.refines)
+            del traced.refines
+            traced.refines = bool(policy.refines)
         if policy.config.guidance:
-            self.policy._percept = self._guided
+            traced._percept = self._guided
+        self.policy = traced
 
     def _guided(self, obs: Observation) -> Any:
         """As the policy's own, but with the added line after the padding, which parts words too."""
