@@ -1,11 +1,14 @@
 """franky-control 2.0.0 against franky-sim 1.0.4. It may lag, so tests go by its clock."""
 
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
 import pytest
 from support.fake_franka import HOME, frankas
+from support.robots import station
 
 from etude.core.config import validate
 from etude.core.errors import InputError
@@ -155,3 +158,29 @@ def test_a_control_box_that_is_gone_is_an_error():
             wait_until(lambda: arm.read() is None, 3)
         with pytest.raises(DeviceError, match="activate FCI"):
             arm.connect()
+
+
+@pytest.mark.robots
+def test_two_arms_with_their_hands_are_one_robot_that_holds_when_its_policy_hangs():
+    with frankas(2) as sim:
+        arms = {
+            name: {"driver": "franka", "address": address, "realtime": False}
+            | {"gripper": {"driver": "franka-hand", "address": address}}
+            for name, address in zip(("left", "right"), sim.addresses, strict=True)
+        }
+        keys = {"arms": arms, "control": "pose_steps", "rate": 10, "watchdog": 1, "state": ["tip"]}
+        with station(keys) as (_, robot, operator):
+            resetting = ThreadPoolExecutor(1).submit(robot.reset, 0, 1000, "watches")
+            operator.awaits("Press y")
+            assert not any(sim.state(arm)["controlled"] for arm in (0, 1))
+            operator.presses("y")
+            start, action = resetting.result(120)["state"], np.zeros(14)
+            action[[2, 8]], action[[6, 13]] = -0.005, 0.08
+            for _ in range(10):
+                assert not robot.step(action).done
+            time.sleep(1)
+            let_pass(sim, 0.5)
+            tips = np.ravel([np.array(sim.state(arm)["flange"])[:3, 3] for arm in (0, 1)])
+            np.testing.assert_allclose(tips - start, [0, 0, -0.05, 0, -0.05, 0], atol=0.02)
+            assert robot.step(action).late
+            assert all(sim.state(arm)["controlled"] for arm in (0, 1))

@@ -12,7 +12,8 @@ import psutil
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support.robots import CAMERA, GOAL, QUICK, turned_left, until
+from support.cluster import until
+from support.robots import CAMERA, GOAL, QUICK, turned_left
 from support.runs import cli, metrics, spawn, words
 from support.vla_models import save_tiny_pi0
 

@@ -16,8 +16,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from support.cluster import until
 from support.fake_servos import FakeGello, FakeSO101
-from support.robots import CAMERA, IDEAL, QUICK, Cable, station, until
+from support.robots import CAMERA, IDEAL, QUICK, Cable, station
 
 from etude import InputError, NonFiniteError
 from etude.robots.client import Lost, Robot

@@ -13,14 +13,6 @@ from etude.robots.arms.mujoco import MujocoArm
 from etude.robots.client import Hosted, Robot
 
 
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return result
-
-
 class Jaw(Gripper):
     joint, opening = Joint("gripper", 0, 0.08, 1, "m"), 0.04
 

@@ -81,6 +81,23 @@ class Gripper(Part):
         """Set out for an opening, and return at once. It is mostly the same as the last."""
 
 
+class OwnGripper(Gripper):
+    """One that its arm connects, enables and closes."""
+
+    def __init__(self, joint: Joint, arm: Any) -> None:
+        super().__init__(None)
+        self.joint, self._arm = joint, arm
+
+    def connect(self) -> None:
+        self.read()
+
+    def enable(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class Arm(Part):
     joints: list[Joint]
     chain: Chain | None = None

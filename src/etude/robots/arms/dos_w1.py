@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from etude.core.config import Config
-from etude.robots.parts import Arm, DeviceError, Gripper, Joint
+from etude.robots.parts import Arm, DeviceError, Joint, OwnGripper
 from etude.robots.vendor import Caller, Pulse, import_sdk, reporting
 
 PORTS = {"left": 50051, "right": 50053}
@@ -77,7 +77,7 @@ class DosW1(Arm):
         super().__init__(config)
         self.joints = [Joint(f"joint{i}", -3.14, 3.14, 3.0) for i in range(1, 7)]
         self._link = Airbot(f"{config.side} arm", config.address, config.port or PORTS[config.side])
-        self.gripper = DosW1Gripper(config, self._link)
+        self.gripper = DosW1Gripper(Joint("gripper", 0.0, 0.07, 0.2, "m"), self._link)
 
     def connect(self) -> None:
         self._link.connect()
@@ -103,24 +103,10 @@ class DosW1(Arm):
         self._link.close()
 
 
-class DosW1Gripper(Gripper):
-    def __init__(self, config: DosW1Config, link: Airbot) -> None:
-        super().__init__(config)
-        self.joint = Joint("gripper", 0.0, 0.07, 0.2, "m")
-        self._link = link
-
-    def connect(self) -> None:
-        self.read()
-
-    def enable(self) -> None:
-        """The arm's mode is also the gripper's."""
-
+class DosW1Gripper(OwnGripper):
     def read(self) -> float:
-        return self._link.read()[1]
+        return self._arm.read()[1]
 
     def command(self, opening: float) -> None:
-        with self._link.talking():
-            self._link.client.servo_eef_pos([float(opening)])
-
-    def close(self) -> None:
-        """The connection is the arm's."""
+        with self._arm.talking():
+            self._arm.client.servo_eef_pos([float(opening)])

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from etude.core.config import Config
-from etude.robots.parts import Arm, DeviceError, Gripper, Joint
+from etude.robots.parts import Arm, DeviceError, Joint, OwnGripper
 from etude.robots.vendor import Pulse, import_sdk, reporting, wait_until
 
 RANGES = [(-1.4, 1.4), (-3.0, 0.0), (0.0, 3.0), (-1.5, 1.5), (-1.5, 1.5), (-1.88, 1.9)]
@@ -37,7 +37,11 @@ class GimArm(Arm):
     def __init__(self, config: GimArmConfig) -> None:
         super().__init__(config)
         self.joints = [Joint(f"joint{i}", *ends, 1.5) for i, ends in enumerate(RANGES, 1)]
-        self.gripper = None if config.fingers == "none" else GimGripper(self)
+        self.gripper = (
+            None
+            if config.fingers == "none"
+            else GimGripper(Joint("gripper", 0.0, config.stroke, 0.1, "m"), self)
+        )
         self.controller: Any = None
         self._name = f"The GimArm on {config.interface}"
         self._pulse: Pulse | None = None
@@ -121,18 +125,7 @@ class GimArm(Arm):
         self.controller.set_feedforward_target(np.array(positions, float), np.zeros(6), np.zeros(6))
 
 
-class GimGripper(Gripper):
-    def __init__(self, arm: GimArm) -> None:
-        super().__init__(arm.config)
-        self.joint = Joint("gripper", 0.0, arm.config.stroke, 0.1, "m")
-        self._arm = arm
-
-    def connect(self) -> None:
-        self.read()
-
-    def enable(self) -> None:
-        """The arm's motors include this one."""
-
+class GimGripper(OwnGripper):
     def read(self) -> float:
         with self._arm.talking():
             if (position := self._arm.reading().gripper_position) is None:
@@ -144,9 +137,6 @@ class GimGripper(Gripper):
         with self._arm.talking():
             closed, per_metre = self._scale()
             self._arm.controller.set_gripper(float(closed + opening * per_metre))
-
-    def close(self) -> None:
-        """The connection is the arm's."""
 
     def _scale(self) -> tuple[float, float]:
         closed = self._arm.controller.gripper_closed_position

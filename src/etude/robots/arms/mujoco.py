@@ -10,7 +10,7 @@ from etude.core import config
 from etude.core.errors import require
 from etude.robots.config import Point
 from etude.robots.kinematics import Chain, Link, X, Y, Z, frame
-from etude.robots.parts import Arm, Gripper, Joint
+from etude.robots.parts import Arm, Joint, OwnGripper
 
 _LINKS = {  # each joint's place on the link before it, its axis, and its range
     "shoulder_pan": ((0, 0, 0.06), Z, 1.9),
@@ -61,7 +61,7 @@ class MujocoArm(Arm):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.gripper, self._lock = _Jaw(self), threading.Lock()
+        self.gripper, self._lock = _Jaw(_JAW, self), threading.Lock()
         self.model: Any = None
 
     def connect(self) -> None:
@@ -94,17 +94,7 @@ class MujocoArm(Arm):
         pass
 
 
-class _Jaw(Gripper):
-    joint = _JAW
-
-    def __init__(self, arm: MujocoArm) -> None:
-        self._arm = arm
-
-    def connect(self) -> None:
-        pass
-
-    enable = close = connect
-
+class _Jaw(OwnGripper):
     def read(self) -> float:
         return float(self._arm.exchange()[-1])
 

@@ -8,7 +8,7 @@ from pydantic import PositiveFloat
 
 from etude.core.config import Config
 from etude.robots.kinematics import Chain, Link, Vector, X, Y, Z, frame
-from etude.robots.parts import Arm, DeviceError, Gripper, Joint
+from etude.robots.parts import Arm, DeviceError, Joint, OwnGripper
 from etude.robots.vendor import Pulse, import_sdk, reporting, wait_until
 
 SIDES = ("left", "right")
@@ -107,7 +107,10 @@ class Turtle2(Arm):
         turns = {"roll": np.pi, "pitch": np.pi / 2, "yaw": np.pi}
         self.joints = [Joint(name, -0.6, 0.6, 0.5, "m") for name in "xyz"]
         self.joints += [Joint(name, -most, most, 1.5) for name, most in turns.items()]
-        self.chain, self.gripper = PoseChain(), Turtle2Gripper(self)
+        self.chain, self.gripper = (
+            PoseChain(),
+            Turtle2Gripper(Joint("gripper", 0.0, config.stroke, 0.1, "m"), self),
+        )
         self._side = SIDES.index(config.side)
         self._body: _Body | None = None
 
@@ -146,23 +149,9 @@ class Turtle2(Arm):
         return self._body
 
 
-class Turtle2Gripper(Gripper):
-    def __init__(self, arm: Turtle2) -> None:
-        super().__init__(arm.config)
-        self.joint = Joint("gripper", 0.0, arm.config.stroke, 0.1, "m")
-        self._arm = arm
-
-    def connect(self) -> None:
-        self.read()
-
-    def enable(self) -> None:
-        """It is part of the arm's target."""
-
+class Turtle2Gripper(OwnGripper):
     def read(self) -> float:
         return float(self._arm.state()[6]) / OPEN * self.joint.high
 
     def command(self, opening: float) -> None:
         self._arm.send(6, opening / self.joint.high * OPEN)
-
-    def close(self) -> None:
-        """The connection is the arm's."""
