@@ -121,6 +121,7 @@ benchmark: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/rows.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/zero.py
+	$(BIN)/python benchmarks/serving.py
 	.venv-peers/bin/python benchmarks/agreement.py
 
 benchmark-cluster: .venv/has-dev

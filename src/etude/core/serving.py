@@ -57,15 +57,15 @@ class _Guard:
         try:
             if scope["type"] == "websocket":
                 return await self._app(scope, receive, send)
-            body, more = bytearray(), True
+            parts, size, more = [], 0, True
             while more:
                 if (message := await receive())["type"] != "http.request":
                     return None
-                body += message.get("body", b"")
+                parts.append(message.get("body", b""))
                 more = message.get("more_body", False)
-                if len(body) > self._max_bytes:
+                if (size := size + len(parts[-1])) > self._max_bytes:
                     return await refuse(413, f"Send at most {self._max_bytes} bytes.")
-            unread = [{"type": "http.request", "body": bytes(body)}]
+            unread = [{"type": "http.request", "body": b"".join(parts)}]
 
             async def again() -> Any:
                 return unread.pop() if unread else await receive()
