@@ -11,10 +11,11 @@ from etude.core.embodiment import Embodiment
 from etude.core.recipe import parse_arguments, read_recipe
 from etude.robots import catalog
 from etude.robots.config import RobotConfig
-from etude.robots.station import Layout
+from etude.robots.layout import Layout
 from etude.robots.units import Units
 from etude.run.job import Job
 
+ROBOTIQ = {"driver": "robotiq", "port": "none"}
 CHAINLESS = {"driver": "support.robots:Chainless"}
 
 
@@ -51,6 +52,11 @@ def test_every_driver_is_known_without_its_makers_package():
         ({"arms": {"a": CHAINLESS | {"limits": {"workspace": [[0] * 3, [1] * 3]}}}}, "`urdf`"),
         ({"arms": {"a": CHAINLESS}, "control": "tip_steps"}, "`urdf`"),
         ({"task": {"goal": {"arn": [0, 0, 0]}}}, "Did you mean 'arm'"),
+        ({"task": {"goal": {"arm": [22, 6, 12]}}}, "out of the arm's reach"),
+        ({"arms": {"a": IDEAL | {"home": [0, 0, 0, 0, 0, 50]}}}, "beyond"),
+        ({"arms": {"a": IDEAL | {"tip": "hand"}}}, "Set .*urdf too"),
+        ({"state": []}, "would see nothing"),
+        ({"operator": "scripted", "arms": {"a": IDEAL | {"gripper": ROBOTIQ}}}, "needs a person"),
         ({"cameras": {"c": {"driver": "mujoco"}}}, "sees only an arm with that driver"),
         ({"operator": "scripted", "arms": {"a": {"driver": "piper"}}}, "needs a person"),
     ],
@@ -69,7 +75,7 @@ def test_a_robots_keys_merge_unless_a_part_gets_another_driver():
     assert robot.arms["arm"]["limits"].keys() == {"workspace", "speed"}
     assert robot.cameras == {"front": None}
     assert arms("env.robot.arms.arm={driver: piper}").arms == {"arm": {"driver": "piper"}}
-    fleet = arms("env.robot.fleet=[{}, {arms: {arm: {tool: [0, 0, 1]}}}]").members()
+    fleet = arms("env.robot.fleet=[{}, {arms.arm.tool: [0, 0, 1]}]").members()
     assert fleet[1]["arms"]["arm"] == fleet[0]["arms"]["arm"] | {"tool": [0, 0, 1]}
 
 

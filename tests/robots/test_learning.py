@@ -102,6 +102,14 @@ def test_a_model_is_evaluated_in_its_own_units_and_unknown_ones_move_nothing(tau
         etude.evaluate("unknown", keys, recipe="robot.yaml")
 
 
+def test_an_episode_that_is_cut_short_is_not_recorded(capfd):
+    keys = SEEING | {"env.robot.watchdog": 0.5, "collect.episodes": 1, "out": "demos"}
+    keys |= {"env.max_episode_steps": 130, "teleop.name": "support.robots:Freezing"}
+    summary = etude.collect("collect", keys).summary
+    assert (summary["episodes"], summary["attempts"]) == (1, 2)
+    assert "cut short, and is left out" in capfd.readouterr().err
+
+
 def test_checking_reads_the_sensors():
     found = {f.name: f for f in etude.check("sac", SEEING | {"env.robot.operator": "person"})}
     assert "its tip at 0.260 0.000 0.250" in found["robot 0, arm"].message
@@ -121,6 +129,8 @@ def test_corrections_are_learned_and_never_played_twice(taught):
     person = {"env.robot.operator": "person", "env.robot.arms.arm.teleop.driver": "keyboard"}
     etude.train("hg-dagger", keys | person)  # who would have to approve
     assert metrics()[0]["labels"] == line["labels"]
+    longer = {"train.iterations": 2, "train.max_time": "1s"}
+    assert not etude.train("hg-dagger", keys | person | longer).finished
     with pytest.raises(InputError, match="Give your own robot with --recipe"):
         etude.evaluate("run")
 
@@ -238,6 +248,7 @@ def test_a_frozen_policy_is_steered(taught, recipe):
         assert (turns["usable"] != np.logical_or.reduceat(steps["intervened"], starts)).all()
     else:
         np.testing.assert_allclose(turns["action"][:, 0], steps["executed"][starts], atol=1e-4)
+    assert sum(len(each["steps"]["reward"]) for each in episodes()[:-2]) < 300  # it then rests
     assert "actor.network.actor.0.weight" in load_file("run/model/model.safetensors")
 
 

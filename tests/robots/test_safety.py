@@ -11,8 +11,8 @@ from support.robots import IDEAL
 import etude
 from etude import NonFiniteError
 from etude.robots.config import RobotConfig
+from etude.robots.layout import Layout
 from etude.robots.safety import Guard, Posture, Stopped
-from etude.robots.station import Layout
 
 BOX = [[0.15, -0.05, 0.12], [0.3, 0.08, 0.27]]
 LIMITS = {
@@ -117,6 +117,19 @@ def test_two_arms_move_together_or_not_at_all_and_hold_despite_each_other():
     right.arm.hold = None
     guard.stop("why")
     assert len(left.arm.sent) == 2
+    np.testing.assert_equal(right.arm.sent[1:], [right.measured.joints])  # the next best thing
+    del right.arm.hold
+    guard.hold()
+    assert (len(left.arm.sent), len(right.arm.sent)) == (2, 3)
+
+
+def test_a_stop_during_approval_enables_nothing_more():
+    _, guard, _ = guarded()
+    (limb,), stops = guard.limbs, []
+    limb.arm.enable, limb.gripper.enable = lambda: stops.append("now"), None
+    with pytest.raises(Stopped):
+        guard.approve(unless=lambda: bool(stops))
+    assert guard.stopped
 
 
 def test_a_dry_run_shows_what_it_would_send():

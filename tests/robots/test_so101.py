@@ -282,3 +282,11 @@ def test_the_tip_is_where_the_published_mujoco_model_has_it():
     assert pose[:3, 3] == pytest.approx([0.27209, -0.06489, 0.10629], abs=2e-5)
     assert pose[:3, 2] == pytest.approx([0.7885, -0.2439, -0.5646], abs=2e-4)  # along the jaw
     assert pose[:3, 1] == pytest.approx([0.6131, 0.2392, 0.7529], abs=2e-4)
+
+
+def test_a_grasp_outlasts_being_enabled_again(fake, arm):
+    arm.gripper.enable()
+    fake.speed = 0  # as if it held something
+    arm.gripper.command(arm.gripper.joint.low)
+    arm.gripper.enable()
+    assert fake.goals[5] == RANGES[5][0] != fake.positions[5]

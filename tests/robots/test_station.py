@@ -105,7 +105,7 @@ def test_nothing_moves_without_approval_and_a_stop_latches(fake):
         under_way(robot, fake)
         operator.line.close()
         assert_holds_in_time(fake, time.monotonic())
-        assert "terminal has closed" in robot.step(FAR).cut
+        assert "terminal has gone" in robot.step(FAR).cut
 
 
 def test_the_arm_holds_when_the_policy_a_camera_or_the_network_stalls(fake):
@@ -120,7 +120,15 @@ def test_the_arm_holds_when_the_policy_a_camera_or_the_network_stalls(fake):
         under_way(robot, fake)
         Path("frozen").touch()
         since = time.monotonic()
-        assert "camera 'top' is silent" in until(lambda: robot.step(FAR).cut)
+        steps = [robot.step(FAR)]
+        while not steps[-1].cut:
+            steps.append(robot.step(FAR))
+        assert "camera 'top' is silent" in steps[-1].cut
+        frozen = sum(
+            (step.obs["images"]["top"] == steps[-1].obs["images"]["top"]).all()
+            for step in steps[:-1]
+        )
+        assert steps[-1].spoilt in (frozen - 1, frozen) and frozen > 1
         assert_holds_in_time(fake, since)
         Path("frozen").unlink()
 
@@ -142,7 +150,7 @@ def test_the_arm_holds_when_the_policy_a_camera_or_the_network_stalls(fake):
             assert isinstance(stepping.exception(60), Lost)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT, signal.SIGTSTP])
 def test_the_arm_holds_whatever_becomes_of_the_trainer(fake, number):
     keys, theirs = pty.openpty()
     os.write(keys, b"y\n")  # typed before it has started
@@ -154,7 +162,9 @@ def test_the_arm_holds_whatever_becomes_of_the_trainer(fake, number):
             assert "Press y" in trainer.stderr.readline() and not fake.log
             os.write(keys, b"y")
             until(lambda: is_pulling(fake))
-            (os.killpg if number == signal.SIGINT else os.kill)(trainer.pid, number)
+            (os.kill if number in (signal.SIGKILL, signal.SIGSTOP) else os.killpg)(
+                trainer.pid, number
+            )
             assert_holds_in_time(fake, time.monotonic())
         finally:
             trainer.kill()
@@ -176,6 +186,22 @@ def test_a_fault_stops_the_robot_until_the_operator_has_it_reconnect(fake):
         operator.presses("y")
         resetting.result(60)
         under_way(robot, fake)
+
+
+@pytest.mark.extras
+def test_a_connection_that_is_lost_on_the_way_home_frees_the_robot():
+    slow = {"joint_speed": 0.01, "watchdog": 0.5, "task": {"spread": 1}}
+    with station(QUICK | slow) as (hosted, robot, operator):
+        cable = Cable(hosted.address.port)
+        resetting = meanwhile(
+            Robot(replace(hosted.address, port=cable.port), "one").reset, 0, 9, "watches"
+        )
+        time.sleep(0.3)
+        cable.cut = True
+        operator.awaits("The run is silent")
+        assert isinstance(resetting.exception(60), Lost)
+        time.sleep(1)
+        assert robot.look()["arms"]["arm"]["joints"][:5].any()
 
 
 def test_a_dry_run_sends_nothing(fake):
@@ -201,10 +227,18 @@ def test_the_keyboard_takes_over_and_keys_end_episodes():
             operator.presses("nu")
         assert step.intervened
         np.testing.assert_allclose(step.executed, [0, 0, 0.005, 0], atol=1e-3)
-        operator.presses("s")
+        operator.presses("\x1b[F\x1bOS")  # End and F4
+        assert not any(robot.step(sideways).done for _ in range(3))
+        operator.presses("us")
         while not (step := robot.step(sideways)).done:
             pass
         assert step.terminated and step.success and step.reward == 1
+        resetting = meanwhile(robot.reset, 0, 10**6, "assists")
+        operator.awaits("Let go")
+        operator.awaits("Set the scene")
+        operator.presses("\n")
+        np.testing.assert_allclose(resetting.result(60)["state"][:5], 0, atol=1e-3)
+        robot.finish()
         with contextlib.closing(Robot(hosted.address, "another run")) as other:
             meanwhile(other.reset, 0, 1, "watches")
             operator.awaits("Press y to approve")
@@ -220,16 +254,22 @@ def test_a_leader_that_is_elsewhere_does_not_make_the_arm_jump(driver):
             Path("c.json").write_text(json.dumps({"format": 1} | kept))
             own, first = {"calibration": "c.json"}, 1
         device.positions[first] += 700
+        device.positions[5] += 600 * (driver == "leader")
         teleop = {"driver": driver, "port": device.port} | own
         with station({"arms": {"arm": IDEAL | {"teleop": teleop}}, "watchdog": 10}) as opened:
             _, robot, operator = opened
             begun(robot, operator, "alone")
             steps = [robot.step(None) for _ in range(3)]
             assert all(step.intervened and abs(step.executed[0]) < 1e-6 for step in steps)
+            assert steps[-1].executed[5] == pytest.approx(0.04)  # nor its gripper
             device.positions[first] += 100
             until(lambda: robot.step(None).executed[0] == pytest.approx(0.1534, abs=1e-3))
             operator.presses("t")
             until(lambda: not robot.step(None).intervened)
+            device.silent = True
+            until(lambda: "silent" in robot.look()["arms"]["arm"]["problem"])
+            operator.presses("t")
+            assert "silent" in until(lambda: robot.step(None).cut)
 
 
 def test_a_station_wants_its_token_and_outlasts_nonsense():

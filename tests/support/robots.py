@@ -69,6 +69,21 @@ class Flicker(Camera):
         return np.random.default_rng().integers(256, size=(24, 32, 3), dtype=np.uint8)
 
 
+class Freezing:
+    """A teleoperator who freezes the camera for a while, in their first episode."""
+
+    episodes = 0
+
+    def reset(self):
+        self.episodes += 1
+        if self.episodes == 1:
+            Path("frozen").touch()
+            threading.Timer(1, Path("frozen").absolute().unlink).start()
+
+    def __call__(self, obs, proposed, expert):
+        return obs["state"]
+
+
 def turned_left(obs):
     return float(obs["images"]["top"].shape == (16, 16, 3) and obs["state"][0] > 0.05)
 

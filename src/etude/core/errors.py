@@ -26,6 +26,10 @@ class NonFiniteError(EtudeError, ArithmeticError):
     """A reward, observation, action or gradient is NaN or infinite."""
 
 
+class Interrupted(Exception):
+    """A wait of unknown length was given up, as the run is to stop. It can still be saved."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return a sentence that proposes the closest known name, or lists a few."""
     by_lower = {option.lower(): option for option in sorted(known)}

@@ -19,7 +19,7 @@ from etude.envs.embodied.scenes import Report, World
 from etude.envs.factory import EnvFacts
 from etude.robots.client import Address, Hosted, Lost, Robot
 from etude.robots.config import ROBOT, RobotConfig
-from etude.robots.station import Layout
+from etude.robots.layout import Layout
 from etude.robots.takeover import Role
 from etude.robots.units import Units
 
@@ -132,12 +132,12 @@ class Fleet:
     def facts(self) -> EnvFacts:
         return EnvFacts(*(getattr(self, name) for name in EnvFacts.__dataclass_fields__))
 
-    def first(self) -> Robot:
+    def first(self, heed: Callable[[], Any] = bool) -> Robot:
         """Return the first robot that answers."""
         for robot in range(self.num_envs - 1):
             with contextlib.suppress(Lost):
-                return self.connect(self.stations.address(robot))
-        return self.connect(self.stations.address(self.num_envs - 1))
+                return self.connect(self.stations.address(robot), heed=heed)
+        return self.connect(self.stations.address(self.num_envs - 1), heed=heed)
 
     def require_motion(self) -> None:
         if self.described["dry_run"]:
@@ -149,12 +149,12 @@ class Fleet:
 
 def _connected(expected: dict[str, Any], address: Address, **options: Any) -> Robot:
     robot = Robot(address, **options)
-    ours, theirs = (facts["embodiment"] for facts in (expected, robot.facts))
+    ours, theirs = (f["embodiment"] | {"dry_run": f["dry_run"]} for f in (expected, robot.facts))
     for key in (k for k in ours if k not in ("action_low", "action_high") and ours[k] != theirs[k]):
         robot.close()
         raise InputError(
             f"The robot at {address.host}:{address.port} has {key} {theirs[key]}, and this run "
-            f"has {ours[key]}. Give all its robots the same rate, control, state and cameras."
+            f"has {ours[key]}. Give all its robots the same."
         )
     return robot
 
@@ -177,23 +177,24 @@ def for_control(obs: Observation, body: Embodiment) -> Any:
 class RobotSlot:
     """It takes one action at a time, or a chunk of none, which leaves the step to the operator."""
 
-    def __init__(self, fleet: Fleet, role: Role) -> None:
+    def __init__(self, fleet: Fleet, role: Role, heed: Callable[[], Any]) -> None:
         fleet.require_motion()
         self._fleet, self._role, self._cameras = fleet, role, fleet.world.embodiment.cameras
+        self._heed = heed
         self._robot: Robot | None = None
 
     def begin(self, method: str, rows: np.ndarray, *columns: np.ndarray) -> Callable[[], Any]:
         return functools.partial(getattr(self, method), *columns)
 
     def start(self, seeds: np.ndarray, tasks: np.ndarray) -> Report:
-        self._robot = self._robot or self._fleet.first()
+        self._robot = self._robot or self._fleet.first(self._heed)
         obs = self._robot.reset(int(seeds[0]), self._fleet.config.limit, self._role)
         return {"obs": as_batch(obs, self._cameras)}
 
     def run(self, chunks: np.ndarray) -> Report:
         assert self._robot is not None
         step = self._robot.step(chunks[0, 0] if chunks.shape[1] else None)
-        flags = ("terminated", "truncated", "intervened", "late")
+        flags = ("terminated", "truncated", "intervened", "late", "spoilt")
         return {name: np.array([getattr(step, name)]) for name in flags} | {
             "obs": as_batch(step.obs, self._cameras),
             "executed": step.executed[None, None],

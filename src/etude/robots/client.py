@@ -95,7 +95,10 @@ class Step:
     late: bool = False
     """The action was stale, so the arms held. What was planned with it is stale too."""
     cut: str = ""
-    """Why the episode was cut short. `obs` is then the last one that could be trusted."""
+    """Why the episode was cut short. `obs` is then the one before."""
+
+    spoilt: int = 0
+    """How many of the steps before a cut had ended on a frozen frame."""
 
     @property
     def done(self) -> bool:
@@ -108,7 +111,7 @@ class Robot:
     Args:
         run: Stands for the run, which the operator approves once.
         cameras: New names of cameras.
-        waiting: Is called again and again during a reset, and may raise.
+        heed: Is called before each step and all through a reset. If it raises, the arms hold.
     """
 
     def __init__(
@@ -117,10 +120,10 @@ class Robot:
         run: str,
         units: list[str] | None = None,
         cameras: dict[str, str | None] | None = None,
-        waiting: Callable[[], Any] = bool,
+        heed: Callable[[], Any] = bool,
     ) -> None:
         self._where, self._cameras = f"{address.host}:{address.port}", cameras or {}
-        self._waiting, self._late = waiting, 0
+        self._heed, self._late = heed, 0
         with self._watching():
             connection = socket.create_connection((address.host, address.port), _SILENCE_S)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -143,11 +146,14 @@ class Robot:
             ) from None
 
     def _call(self, message: Any) -> Any:
-        with self._watching():
+        with self._watching(), contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._heed()
             self._wire.send(message)
             while not (reply := self._wire.receive(2**30)):
-                self._waiting()
+                self._heed()
                 self._wire.send({})
+            on_failure.pop_all()
         return _result(reply)
 
     def _seen(self, obs: dict[str, Any]) -> Observation:

@@ -34,7 +34,7 @@ class Limits(Config):
 
 
 class ArmEntry(Entry):
-    gripper: dict[str, Any] | bool = True
+    gripper: dict[str, Any] | bool | None = True
     teleop: dict[str, Any] | None = None
     limits: Limits = Limits()
     home: list[float] | None = None
@@ -52,7 +52,7 @@ class TaskConfig(Config):
 
     instruction: str = ""
     """What the policy is told."""
-    goal: dict[str, list[float]] = {}  # noqa: RUF012 - pydantic copies it
+    goal: dict[str, list[float] | None] = {}  # noqa: RUF012 - pydantic copies it
     """For each arm, the tip's x, y, z and perhaps roll, pitch, yaw. Without it, a key decides."""
     tolerance: PositiveFloat = 0.02
     """How near that counts as a success, in metres."""
@@ -124,7 +124,10 @@ class RobotConfig(Config):
 def _merged(base: Any, changes: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(changes, dict)) or "driver" in changes:
         return changes
-    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        base = base | {name: _merged(base.get(name) or {}, {rest: value} if rest else value)}
+    return base
 
 
 def reaches_outside(name: str, value: Any) -> bool:

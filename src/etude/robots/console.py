@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import socket
 import stat
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import termios
 import threading
+import time
 import tty
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,15 @@ STOP, APPROVE, GO_ON, SUCCESS, FAILURE, CLUTCH = " ", "y", "\n", "s", "f", "t"
 GONE = "gone"
 """Comes as a key when the last terminal has closed."""
 HELP = "Space stops. s ends an episode as a success, f as a failure. t takes over, and hands back."
+_ESCAPED = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|O.)")  # arrows and the like end in letters
+_GLANCE_S = 0.05
+
+
+def _is_in_front(terminal: int) -> bool:
+    try:
+        return os.tcgetpgrp(terminal) == os.getpgrp()
+    except OSError:  # it is not this session's own, and so has no jobs
+        return True
 
 
 def _sockets() -> Path:
@@ -63,22 +74,45 @@ class Console:
         self._closing.callback(path.unlink, missing_ok=True)
         threading.Thread(target=self._accept, args=[listener], daemon=True).start()
         if os.isatty(0):
-            self._has_terminal = True
-            self._closing.enter_context(_key_by_key(0))
+            self._saved = termios.tcgetattr(0)
+            self._closing.callback(self._restore_terminal)
+            self._look_for_terminal()
             threading.Thread(target=self._read_terminal, daemon=True).start()
 
-    def _read(self, file: int) -> None:
-        with contextlib.suppress(OSError):
-            while typed := os.read(file, 64):
-                for key in typed.decode(errors="ignore").replace("\r", GO_ON).lower():
-                    self._press(key)
+    def _read(self, file: int) -> bool:
+        """Take some keys, and say whether more can come."""
+        typed = os.read(file, 4096)
+        for key in _ESCAPED.sub("", typed.decode(errors="ignore")).replace("\r", GO_ON).lower():
+            self._press(key)
+        return bool(typed)
 
     def _left(self) -> None:
         if not (self._has_terminal or self._attached):
             self._press(GONE)
 
+    def _look_for_terminal(self) -> bool:
+        """It is the shell's while the run is in the background, or suspended."""
+        had, has = self._has_terminal, _is_in_front(0)
+        if has and not had:
+            tty.setcbreak(0, termios.TCSAFLUSH)
+        self._has_terminal = has
+        if had and not has:
+            self._left()
+        return has
+
+    def _restore_terminal(self) -> None:
+        with contextlib.suppress(termios.error):
+            if _is_in_front(0):
+                termios.tcsetattr(0, termios.TCSANOW, self._saved)
+
     def _read_terminal(self) -> None:
-        self._read(0)
+        with contextlib.suppress(OSError, termios.error):
+            while True:
+                is_typed = select.select([0], [], [], _GLANCE_S)[0]
+                if not (self._has_terminal & self._look_for_terminal()):
+                    time.sleep(_GLANCE_S)
+                elif is_typed and not self._read(0):
+                    break
         self._has_terminal = False
         self._left()
 
@@ -92,7 +126,9 @@ class Console:
                 return
             self._attached.add(connection)
             _tell(connection, f"{self._name}. {HELP}\n{self._prompt}".strip())
-            self._read(connection.fileno())
+            with contextlib.suppress(OSError):
+                while self._read(connection.fileno()):
+                    pass
             self._attached.discard(connection)
         self._left()
 

@@ -23,7 +23,7 @@ from etude.sims.wire import Wire
 
 FORMAT, TOKEN_VARIABLE = 1, "ETUDE_ROBOT_TOKEN"
 _PULSE_S = 0.02
-_METHODS, _GREETING_S, _MOST_BYTES = ("look", "reset", "step", "finish"), 10, 2**16
+_METHODS, _SILENCE_S, _MOST_BYTES = ("look", "reset", "step", "finish"), 3.0, 2**16
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
 
@@ -64,13 +64,14 @@ def _converse(station: Station, connection: socket.socket, token: str | None) ->
 
     with connection, contextlib.suppress(Exception):  # it has gone, or speaks another protocol
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(_GREETING_S)
+        connection.settimeout(_SILENCE_S)
         hello = wire.receive(_MOST_BYTES)
         wire.send(reply := _outcome(lambda: _greeting(station, hello, token)))
         caller.run = f"run {hello['run']}"
-        connection.settimeout(None)
         while "result" in reply:
+            connection.settimeout(None)  # a policy may take its time, as the watchdog holds
             method, *arguments = wire.receive(_MOST_BYTES)
+            connection.settimeout(_SILENCE_S)
             caller.heard_at = time.monotonic()
             call = getattr(station, _METHODS[_METHODS.index(method)])
             station.request(functools.partial(answer, functools.partial(call, caller, *arguments)))
@@ -96,6 +97,10 @@ def _accept(station: Station, listener: socket.socket, token: str | None) -> Non
             threading.Thread(target=_converse, args=arguments, daemon=True).start()
 
 
+def _stop_on(number: signal.Signals, station: Station) -> None:
+    signal.signal(number, lambda *_: station.post_stop(f"The run has got {number.name}."))
+
+
 @contextlib.contextmanager
 def opened(keys: Any, name: str, listener: socket.socket, token: str | None) -> Iterator[Station]:
     """Connect to the hardware, and take callers. A signal closes the station."""
@@ -105,7 +110,8 @@ def opened(keys: Any, name: str, listener: socket.socket, token: str | None) -> 
     with contextlib.closing(station.console), contextlib.closing(station.rig):
         station.rig.open()
         for number in _ENDINGS:
-            signal.signal(number, lambda *_: station.post(station.close))
+            signal.signal(number, lambda *_: station.close())
+        _stop_on(signal.SIGTSTP, station)
         threading.Thread(target=_accept, args=(station, listener, token), daemon=True).start()
         yield station
 
@@ -114,10 +120,7 @@ def _work_for(parent: Wire) -> None:
     def outlive_it() -> None:
         with contextlib.suppress(OSError):
             parent.connection.recv(1)
-        station.post(station.close)
-
-    def stop(number: int, _: Any) -> None:
-        station.post(station.stop, f"The run has got {signal.Signals(number).name}.")
+        station.close()
 
     brief = parent.receive()
     sys.path[:] = brief["path"]
@@ -125,7 +128,7 @@ def _work_for(parent: Wire) -> None:
     listener = socket.create_server((brief["host"], 0))
     with opened(brief["keys"], brief["name"], listener, brief["token"]) as station:
         for number in _ENDINGS:  # the run decides when it ends, and saves first
-            signal.signal(number, stop)
+            _stop_on(number, station)
         threading.Thread(target=outlive_it, daemon=True).start()
         gc.freeze()
         parent.send({"result": listener.getsockname()[1]})

@@ -4,7 +4,7 @@ A driver limits nothing and decides nothing: `etude.robots.safety` does, before 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -13,6 +13,9 @@ import numpy as np
 from etude.core.config import Config
 from etude.core.errors import EtudeError, InputError
 from etude.robots.kinematics import Chain
+
+SLACK = 0.1
+"""Radians by which a joint may rest outside its range, if enabling it pulls it inside."""
 
 
 class DeviceError(EtudeError):
@@ -46,6 +49,7 @@ class Part(ABC):
     """
 
     Config: ClassVar[type[Config]] = Config
+    simulated: ClassVar[bool] = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -104,7 +108,6 @@ class Arm(Part):
     """Says where the tip is. Without one, the recipe may name a URDF file."""
     gripper: Gripper | None = None
     """One that is on the arm's own bus. It is connected after the arm, and closed before it."""
-    simulated: ClassVar[bool] = False
 
     @abstractmethod
     def enable(self) -> None:
@@ -124,6 +127,9 @@ class Arm(Part):
 
 
 class Camera(Part):
+    def look_at(self, arms: Mapping[str, Arm]) -> None:
+        """Learn of the robot's arms, which only a simulated camera needs."""
+
     @abstractmethod
     def read(self) -> np.ndarray:
         """Wait for a new frame, and return it as RGB uint8 [H, W, 3]. It has a thread to itself."""
@@ -146,6 +152,9 @@ class Intent:
 
 
 class Teleoperator(Part):
+    def press(self, key: str) -> None:
+        """Hear of a key at the operator's terminal."""
+
     @abstractmethod
     def read(self) -> Intent:
         """Wait for the next sample, for 20 ms or so at most. It has a thread to itself."""

@@ -83,6 +83,8 @@ def _limb(name: str, arm: Arm, key: str) -> Limb:
                 f"{entry.urdf} has {len(chain.links)} joints up to '{entry.tip}', and the arm has "
                 f"{len(arm.joints)}. Choose another {key}.tip."
             )
+    elif entry.tip:
+        raise InputError(f"{key}.tip names a link of a URDF file. Set {key}.urdf too.")
     chain = chain and chain.extended(entry.tool)
     limb = Limb(
         name, arm, gripper, chain, Envelope(arm.joints, chain, entry.limits, f"{key}.limits")
@@ -104,7 +106,11 @@ def require_chain(limb: Limb, why: str) -> None:
 def require_within(limb: Limb, posture: list[float] | None, key: str) -> None:
     count = len(limb.arm.joints)
     sized(key, posture, count, len(limb.joints))
-    if posture and not limb.envelope.contains(np.array(posture[:count])):
+    if not posture:
+        return
+    jaws = zip(limb.joints[count:], posture[count:], strict=False)
+    opens = all(jaw.low <= opening <= jaw.high for jaw, opening in jaws)
+    if not (opens and limb.envelope.contains(np.array(posture[:count]))):
         raise InputError(
             f"{key}={posture} is beyond the arm's limits or its workspace. Give radians and "
             "metres within them."
@@ -128,16 +134,16 @@ class Rig:
                 "The robot has no arm. Give it one, as in env.robot.arms.arm.driver=mujoco."
             )
         arms = {limb.name: limb.arm for limb in self.limbs}
-        if config.operator == "scripted" and not all(arm.simulated for arm in arms.values()):
+        moving = [p for b in self.limbs for p in b.parts if p is not b.arm.gripper]
+        if config.operator == "scripted" and not all(part.simulated for part in moving):
             raise InputError(
-                "env.robot.operator=scripted is for the MuJoCo arm. A real one needs a person to "
+                "env.robot.operator=scripted is for the MuJoCo arm. A real part needs a person to "
                 "approve it: set env.robot.operator=person."
             )
         for name, keys in sorted(config.cameras.items()):
             if keys is not None:
                 camera = catalog.build(Camera, keys, f"env.robot.cameras.{name}")
-                if hasattr(camera, "look_at"):
-                    camera.look_at(arms)
+                camera.look_at(arms)
                 scale = _scaling(camera.config.size)
                 self.cameras[name] = Latest(camera, f"camera '{name}'", scale)
 

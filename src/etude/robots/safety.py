@@ -153,15 +153,17 @@ class Guard:
     ) -> None:
         self.limbs, self._period, self._show, self._clock = limbs, period, show, clock
         self.stopped = "Nothing has been approved yet."
-        self._is_moving, self._moved_at = False, -np.inf
+        self._unheld, self._moved_at = list[Limb](), -np.inf
 
-    def approve(self) -> None:
-        """Only the operator's word leads here."""
+    def approve(self, unless: Callable[[], bool] = bool) -> None:
+        """Only the operator's word leads here. Enabling takes long, so they may take it back."""
+        for part in () if self._show else [part for limb in self.limbs for part in limb.parts]:
+            if unless():
+                raise Stopped
+            part.enable()
         for limb in self.limbs:
-            for part in () if self._show else limb.parts:
-                part.enable()
             limb.settle()
-        self.stopped = ""
+        self.stopped, self._unheld = "", []
 
     def stop(self, reason: str) -> None:
         self.stopped = reason
@@ -170,14 +172,19 @@ class Guard:
 
     def hold(self) -> None:
         """Grippers keep their targets, so nothing is dropped. Holding twice would let arms sag."""
-        was_moving, self._is_moving = self._is_moving, False
         with contextlib.ExitStack() as each_despite_failures:
-            for limb in self.limbs if was_moving else ():
+            for limb in self._unheld:
                 each_despite_failures.callback(self._hold, limb)
 
     def _hold(self, limb: Limb) -> None:
-        if not self._show:
-            limb.arm.hold()
+        try:
+            if not self._show:
+                limb.arm.hold()
+        except Exception:  # it may still listen, though it can't be read. The next call tries again
+            with contextlib.suppress(Exception):
+                limb.arm.command(limb.measured.joints)
+            raise
+        self._unheld.remove(limb)
         limb.settle()
 
     def move(self, wanted: Sequence[Posture]) -> list[Posture]:
@@ -187,7 +194,7 @@ class Guard:
         now = self._clock()
         seconds = min(now - self._moved_at, self._period)
         targets = [limb.admit(to, seconds) for limb, to in zip(self.limbs, wanted, strict=True)]
-        self._is_moving, self._moved_at = True, now
+        self._unheld, self._moved_at = list(self.limbs), now
         for limb, target in zip(self.limbs, targets, strict=True):
             limb.target, limb.grasp = target, target.opening
             if self._show:

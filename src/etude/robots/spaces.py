@@ -46,6 +46,8 @@ class Spaces:
         states = [
             name for kind in config.state for b in self.limbs for name in self._names(b, kind)
         ]
+        if not (states or rig.cameras):
+            raise InputError("The policy would see nothing. Set env.robot.state, or add a camera.")
         self.embodiment = Embodiment(
             cameras={name: list(camera.part.config.size) for name, camera in rig.cameras.items()},
             state_size=len(states),

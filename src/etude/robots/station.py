@@ -1,26 +1,23 @@
 """The loop beside the drivers. It keeps the rate, watches for stalls, and obeys the operator.
 
-It waits for no policy, camera, terminal or network: threads do, and leave errands in its inbox.
+It waits for no policy, camera, terminal or network: threads do, and leave it errands.
 """
 
 import contextlib
-import functools
-import queue
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from etude.core.errors import EtudeError, InputError, first_line
 from etude.robots import console
+from etude.robots.beat import Beat
 from etude.robots.config import RobotConfig
-from etude.robots.rig import Rig
+from etude.robots.layout import Layout
 from etude.robots.safety import Guard, Stopped
-from etude.robots.spaces import Spaces
 from etude.robots.takeover import Hands, Role, ScriptedHands
-from etude.robots.task import Task
 
 _NO_APPROVAL = "A run asks to move the robot. Keep a hardware stop within reach."
 
@@ -44,6 +41,8 @@ class _Episode:
     ends_at_goal: bool
     obs: Any = None
     postures: Any = None
+    repeats: dict[str, int] = field(default_factory=dict)
+    """For how many steps each camera has given the same frame."""
     seen_at: float = 0.0
     reached: int = 0
     verdict: str = ""
@@ -51,85 +50,52 @@ class _Episode:
     """Why it can't go on."""
 
 
-class Layout:
-    """What follows from the keys alone."""
-
-    def __init__(self, config: RobotConfig) -> None:
-        self.config, self.rig = config, Rig(config)
-        self.spaces, self.task = Spaces(config, self.rig), Task(config, self.rig.limbs)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "embodiment": self.spaces.embodiment.to_json(),
-            "ranges": [[j.low, j.high] for limb in self.rig.limbs for j in limb.joints],
-            "instruction": self.config.task.instruction,
-            "has_goal": bool(self.task.goals),
-            "has_teleop": bool(self.rig.teleop) or self.config.operator == "scripted",
-            "dry_run": self.config.dry_run,
-        }
-
-
 class Station(Layout):
     def __init__(self, config: RobotConfig, name: str) -> None:
         super().__init__(config)
-        self.period, self._is_scripted = 1 / config.rate, config.operator == "scripted"
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._requests: list[Callable[[], None]] = []
-        parts = self.rig, self.spaces
+        self.beat, self._is_scripted = Beat(1 / config.rate), config.operator == "scripted"
+        parts, limbs = (self.rig, self.spaces), self.rig.limbs
         self.hands = ScriptedHands(*parts, self.task) if self._is_scripted else Hands(*parts)
-        self.console = console.Console(lambda key: self.post(self._press, key), name)
-        self.guard = Guard(
-            self.rig.limbs, self.period, self.console.say if config.dry_run else None
-        )
-        self.closing = self._faulted = self._told_to_go_on = False
+        self._requests: list[Callable[[], None]] = []
+        self._stops: list[str] = []
+        self.console = console.Console(self._post_key, name)
+        self.guard = Guard(limbs, self.beat.period, self.console.say if config.dry_run else None)
+        self._closing = self._faulted = self._told_to_go_on = False
         self._episode: _Episode | None = None
         self._caller: Caller | None = None
-        self._asking = self._approved = ""
-        self._due = time.monotonic()
-
-    def post(self, errand: Callable[..., None], *arguments: Any) -> None:
-        """Have the loop do something at once. Any thread and any signal handler may."""
-        self._inbox.put(functools.partial(errand, *arguments))
+        self._run = ""
+        """The one that is approved, or waits for that while the guard is stopped."""
 
     def request(self, work: Callable[[], None]) -> None:
-        """Have it do something after the reset or step that is under way."""
-        self.post(self._requests.append, work)
+        """Have the loop do something after the reset or step that is under way."""
+        self.beat.post(self._requests.append, work)
+
+    def post_stop(self, reason: str) -> None:
+        """Any thread and any signal handler may. It counts even while parts are being enabled."""
+        self._stops.append(reason)
+        self.beat.post(lambda: self._stop(self._stops.pop(0)))
 
     def close(self) -> None:
-        self.closing = True
+        self._closing = True
+        self.post_stop("It closes.")
 
     def run(self) -> None:
         try:
-            while not self.closing:
+            while not self._closing:
                 if self._requests:
                     self._requests.pop(0)()
-                    continue
-                with contextlib.suppress(Abandoned):
-                    if self._tick(lambda: bool(self._requests), idle=True):
-                        self._watch()
+                elif self.beat.wait(lambda: self._requests or self._closing):
+                    self._watch()
         finally:
             self.guard.stop("It has closed.")
 
-    def _tick(self, done: Callable[[], bool] = bool, *, idle: bool = False) -> bool:
-        """Run errands until the next period begins, and say whether it has before `done`.
+    def _tick(self, done: Callable[[], Any] = bool) -> None:
+        def is_abandoned() -> bool:
+            return self._closing or bool(self._caller and self._caller.gone)
 
-        A policy's answer comes within a period, so waiting for it does not use one up.
-        """
-        due = self._due + self.period
-        if due < (now := time.monotonic()):
-            due = now + self.period
-        while True:
-            with contextlib.suppress(queue.Empty):
-                self._inbox.get(timeout=max(0.0, due - time.monotonic()))()
-            if self.closing or (self._caller and self._caller.gone):
-                raise Abandoned
-            if not self._inbox.empty():  # a stop may be among them
-                continue
-            if done():
-                return False
-            if time.monotonic() >= due:
-                self._due = due
-                return True
+        self.beat.wait(lambda: is_abandoned() or done())
+        if is_abandoned():
+            raise Abandoned
 
     @contextlib.contextmanager
     def _stopping_on_faults(self, passing: Any = (Abandoned, InputError)) -> Iterator[None]:
@@ -141,43 +107,44 @@ class Station(Layout):
             raise
         except Exception as error:  # whatever a vendor's package raises
             self._faulted = True
-            self.stop(str(error) if isinstance(error, EtudeError) else f"{first_line(error)}.")
+            self._stop(str(error) if isinstance(error, EtudeError) else f"{first_line(error)}.")
 
-    def stop(self, reason: str) -> None:
+    def _stop(self, reason: str) -> None:
         self.guard.stop(reason)
-        self.hands.begin("watches", 0)
+        self.hands.let_go()
         if self._episode:
             self._episode.cut = reason
-        if self._approved:
-            self._asking = self._asking or self._approved
+        if self._run and not self._closing:
             self.console.ask(f"Stopped. {reason} Press y to go on.")
 
-    def _press(self, key: str) -> None:
+    def _post_key(self, key: str) -> None:
         if key == console.STOP:
-            self.stop("The operator has pressed the stop key.")
-        elif key == console.GONE and not self._is_scripted:
-            self.stop("The operator's terminal has closed.")
-        elif key == console.APPROVE and self._asking:
+            self.post_stop("The operator has pressed the stop key.")
+        elif key != console.GONE:
+            self.beat.post(self._press, key)
+        elif not self._is_scripted:
+            self.post_stop("The operator's terminal has gone.")
+
+    def _press(self, key: str) -> None:
+        if key == console.APPROVE and self._run and self.guard.stopped:
             self._approve()
         elif key == console.GO_ON:
             self._told_to_go_on = True
         elif key == console.CLUTCH:
-            self.hands.clutch = not self.hands.clutch
-            self.console.say("You are in control." if self.hands.clutch else "You have let go.")
+            self.console.say("You are in control." if self.hands.toggle() else "You have let go.")
         elif key in (console.SUCCESS, console.FAILURE) and self._episode:
             self._episode.verdict = key
         for device in self.rig.teleop.values():
-            getattr(device.part, "press", bool)(key)
+            device.part.press(key)
 
     def _approve(self) -> None:
-        self._approved = self._asking
         self.console.ask("")
         with self._stopping_on_faults(passing=()):
             if self._faulted:
                 self.rig.disconnect()
                 self.rig.connect()
-            self.guard.approve()
-            self._faulted, self._asking = False, ""
+            self.guard.approve(unless=lambda: bool(self._stops))
+            self._faulted = False
             if not (self._is_scripted or self.config.dry_run):
                 self.console.say(f"Approved. {console.HELP}")
 
@@ -224,6 +191,7 @@ class Station(Layout):
             limb.name: {
                 "joints": (posture := limb.read()).flat(),
                 "tip": limb.tip(posture)[:3, 3] if limb.chain else [],
+                "problem": self.hands.problem(limb),
                 "inside": limb.envelope.contains(posture.joints),
             }
             for limb in self.rig.limbs
@@ -241,7 +209,7 @@ class Station(Layout):
         self._episode = None
         self.finish(caller)
         with self._serving(caller):
-            if caller.run != self._approved:
+            if caller.run != self._run:
                 self._ask_for(caller.run)
             while True:
                 while self.guard.stopped:
@@ -256,9 +224,8 @@ class Station(Layout):
                         return episode.obs
 
     def _ask_for(self, run: str) -> None:
-        """A stop that is latched stays so, also for an operator who is scripted."""
-        is_latched = self._approved and self.guard.stopped
-        self._asking, self._approved = run, self._approved if is_latched else ""
+        """A stop stays latched, also for an operator who is scripted."""
+        is_latched, self._run = self._run and self.guard.stopped, run
         if (self._is_scripted or self.config.dry_run) and not is_latched:
             return self._approve()
         self.guard.stop(_NO_APPROVAL)
@@ -274,34 +241,50 @@ class Station(Layout):
                 raise Stopped
         self.console.ask("")
 
+    def _wait_for_enter(self, prompt: str) -> None:
+        self._told_to_go_on = self._is_scripted or self.config.dry_run
+        self._wait_for(lambda: "" if self._told_to_go_on else prompt)
+
     def _prepare(self, caller: Caller, seed: int) -> None:
+        """Whatever raises `Stopped` here makes it begin again."""
+
         def stall() -> str:
             is_silent = time.monotonic() - caller.heard_at > self.config.patience
             return self._blind() or ("The run is silent." if is_silent else "")
 
-        way = self.config.task.reset
+        way = "manual" if self.config.dry_run else self.config.task.reset
         prompt = "" if way == "scripted" else "Set the scene, and press Enter."
+        if way != "manual":
+            self._wait_for(
+                lambda: "Let go, and it goes to its start." if self.hands.wanted() else ""
+            )
         self._wait_for(stall)
-        for wanted in () if way == "manual" or self.config.dry_run else self.task.way_home(seed):
-            if wanted is None or self.hands.wanted() is not None:
-                prompt = "The way to the start was not finished. Set the scene, and press Enter."
+        for wanted in () if way == "manual" else self.task.way_home(seed):
+            if wanted is None:
+                prompt = "The way to the start is blocked. Set the scene, and press Enter."
                 break
-            if stall():
+            if (taken := self.hands.wanted()) or stall():
                 self.guard.hold()
+                self._wait_for_enter("Press Enter, and it goes on to its start." if taken else "")
                 raise Stopped
             self.guard.move(wanted)
             self._tick()
-        self._told_to_go_on = self._is_scripted or self.config.dry_run
-        self._wait_for(lambda: "" if self._told_to_go_on else prompt)
+        self._wait_for_enter(prompt)
+        for device in self.rig.teleop.values():
+            if device.get(self.config.patience) is None:
+                self.console.say(f"{device.trouble()} Only the stop key can interrupt the policy.")
 
     def _observe(self, episode: _Episode) -> bool:
         images = self._images()
         if any(image is None for image in images.values()):
             return False
+        for name, image in images.items() if episode.obs else ():
+            is_old = image is episode.obs["images"][name]
+            episode.repeats[name] = (episode.repeats.get(name, 0) + 1) * is_old
         now, postures = time.monotonic(), [limb.read() for limb in self.rig.limbs]
         state = self.spaces.state(episode.postures or postures, now - episode.seen_at)
-        episode.postures = postures
         episode.obs, episode.seen_at = {"images": images, "state": state}, now
+        episode.postures = postures
         return True
 
     def step(self, caller: Caller, action: Any) -> dict[str, Any]:
@@ -319,7 +302,8 @@ class Station(Layout):
                 self.console.say(f"{episode.cut} The arms hold, and the episode ends.")
             targets = [limb.target for limb in self.rig.limbs]
             held = {"obs": episode.obs, "executed": self.spaces.action(targets, targets)}
-            return held | {"truncated": True, "cut": episode.cut}
+            spoilt = max(episode.repeats.values(), default=0)
+            return held | {"truncated": True, "cut": episode.cut, "spoilt": spoilt}
 
     def _execute(self, episode: _Episode, action: np.ndarray | None) -> dict[str, Any] | None:
         late, limbs = self._is_late(episode), self.rig.limbs
@@ -333,7 +317,7 @@ class Station(Layout):
             sent = self.guard.move(self.spaces.within_reach(taken))
         elif action is not None and not late:
             sent = self.guard.move(self.spaces.postures(action))
-        self._tick(lambda: bool(episode.cut))
+        self._tick(lambda: episode.cut)
         if episode.cut or not self._observe(episode):
             episode.cut = episode.cut or self._blind()
             return None

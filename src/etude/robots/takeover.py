@@ -8,56 +8,86 @@ import numpy as np
 from etude.core.errors import InputError
 from etude.robots import kinematics
 from etude.robots.parts import DeviceError, Intent
-from etude.robots.rig import Rig, require_chain
+from etude.robots.rig import Rig
 from etude.robots.safety import Limb, Posture, sizes
 from etude.robots.spaces import Spaces, reach
 from etude.robots.task import Task
 
 Role = Literal["alone", "assists", "watches"]
 """What is asked of the operator in an episode. A person can take over in any."""
-_NEAR, _SAMPLE_S = 0.15, 0.25
+_NEAR, _SQUEEZE, _SAMPLE_S = 0.15, 0.1, 0.25
 
 
 class Hands:
-    """Taking over never makes an arm jump: a device that is elsewhere moves it by its changes.
-
-    Attributes:
-        clutch: Whether devices without one of their own are engaged.
-    """
+    """Taking over never makes an arm jump: a device that is elsewhere moves it by its changes."""
 
     def __init__(self, rig: Rig, spaces: Spaces) -> None:
-        self.rig, self.spaces, self.clutch = rig, spaces, False
-        self._anchors: dict[str, Any] = {}
-
-    def begin(self, role: Role, seed: int) -> None:
-        self.clutch = role == "alone"
+        self.rig, self.spaces = rig, spaces
         self.let_go()
 
     def let_go(self) -> None:
+        self._by_key = self._by_role = False
+        self._anchors: dict[str, Any] = {}
+        self._triggers: dict[str, float] = {}
+
+    def begin(self, role: Role, seed: int) -> None:
+        """Whoever has taken over by key stays in control."""
+        self._by_role = role == "alone"
         self._anchors.clear()
+
+    def toggle(self) -> bool:
+        """Engage or release the devices that have no clutch of their own."""
+        self._by_key, self._by_role = not (self._by_key or self._by_role), False
+        return self._by_key
+
+    def problem(self, limb: Limb) -> str:
+        """Say why the limb's teleoperator could not move it."""
+        if (device := self.rig.teleop.get(limb.name)) is None:
+            return ""
+        if (intent := device.get(_SAMPLE_S)) is None:
+            return device.trouble()
+        if intent.joints is None and limb.chain is None:
+            return f"The {device.name} moves the tip. Give that arm a `urdf` and a `tip`."
+        if intent.joints is not None and len(intent.joints) != len(limb.arm.joints):
+            return f"The {device.name} has {len(intent.joints)} joints, unlike the arm."
+        return ""
 
     def _intent(self, limb: Limb) -> Intent | None:
         if (device := self.rig.teleop.get(limb.name)) is None:
             return None
         intent: Intent | None = device.get(_SAMPLE_S)
-        if intent is None and limb.name in self._anchors:
-            raise DeviceError(device.trouble())  # or the policy would act under their hands
-        return (
-            intent
-            if intent and (self.clutch if intent.engaged is None else intent.engaged)
-            else None
-        )
+        engaged = self._by_key or self._by_role
+        if intent is None:
+            engaged |= limb.name in self._anchors
+        elif intent.engaged is not None:
+            engaged = intent.engaged
+        if engaged and (problem := self.problem(limb)):
+            raise DeviceError(problem)  # or the policy would act under their hands
+        return intent if engaged else None
 
     def wanted(self) -> list[Posture] | None:
         """Return nothing while the policy is left to act. An arm that they don't move stays."""
         found = []
         for limb in self.rig.limbs:
             if intent := self._intent(limb):
-                found.append(Posture(self._joints(limb, intent), _opening(limb, intent.grip)))
+                opening = self._opening(limb, intent)
+                found.append(Posture(self._joints(limb, intent), opening))
             else:
                 self._anchors.pop(limb.name, None)
                 found.append(limb.target)
         return found if self._anchors else None
+
+    def _opening(self, limb: Limb, intent: Intent) -> float | None:
+        """A trigger counts once it has moved, or taking over would drop what is held."""
+        if limb.gripper is None or intent.grip is None:
+            return limb.target.opening
+        if limb.name not in self._anchors and intent.twist is None:
+            self._triggers[limb.name] = intent.grip
+        if abs(intent.grip - self._triggers.get(limb.name, np.inf)) < _SQUEEZE:
+            return limb.target.opening
+        self._triggers.pop(limb.name, None)
+        jaw = limb.gripper.joint
+        return jaw.low + intent.grip * (jaw.high - jaw.low)
 
     def in_step(self) -> list[Posture] | None:
         return self.wanted()
@@ -65,15 +95,9 @@ class Hands:
     def _joints(self, limb: Limb, intent: Intent) -> np.ndarray:
         now, name = limb.target.joints, limb.name
         if intent.joints is not None:
-            if len(intent.joints) != len(now):
-                raise InputError(
-                    f"The teleoperator of '{name}' has {len(intent.joints)} joints, and the arm "
-                    f"has {len(now)}. Give it one that matches."
-                )
             apart = now - intent.joints
             is_far = (np.abs(apart) > _NEAR * sizes(limb.arm.joints)).any()
             return intent.joints + self._anchors.setdefault(name, apart * is_far)
-        require_chain(limb, "This teleoperator")
         tip, turns = limb.tip(limb.target), len(now) >= 6
         if intent.pose is not None:
             hand, start = self._anchors.setdefault(name, (intent.pose, tip))
@@ -85,13 +109,6 @@ class Hands:
         return reach(
             limb, kinematics.moved(tip, twist * self.spaces.twist), turns or any(twist[3:])
         )
-
-
-def _opening(limb: Limb, grip: float | None) -> float | None:
-    if limb.gripper is None or grip is None:
-        return limb.target.opening
-    jaw = limb.gripper.joint
-    return jaw.low + grip * (jaw.high - jaw.low)
 
 
 class ScriptedHands(Hands):
@@ -108,7 +125,7 @@ class ScriptedHands(Hands):
         self.begin("watches", 0)
 
     def begin(self, role: Role, seed: int) -> None:
-        super().begin(role, seed)
+        super().begin("watches", seed)
         if role != "watches" and not self.task.goals:
             raise InputError("A scripted operator needs to know the goal. Set env.robot.task.goal.")
         self._role, self._left, self._generator = role, 0, np.random.default_rng(seed)

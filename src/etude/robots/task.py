@@ -10,7 +10,7 @@ from etude.robots.config import RobotConfig, sized
 from etude.robots.rig import require_chain, require_within
 from etude.robots.safety import Limb, Posture, sizes
 
-_TRIES, _SETTLING_S, _SPARE_S = 100, 0.2, 2.0
+_TRIES, _SETTLING_S, _SPARE_S, _FARTHEST = 100, 0.2, 2.0, 3.0
 
 
 class Task:
@@ -24,9 +24,16 @@ class Task:
                 f"{key} names the arm '{name}', which is not there. {suggest(name, by_name)}"
             )
         self.goals: dict[Limb, list[float]] = {}
-        for name, goal in self.config.goal.items():
+        for name, goal in ((name, goal) for name, goal in self.config.goal.items() if goal):
             require_chain(by_name[name], f"{key}.goal")
             self.goals[by_name[name]] = sized(f"{key}.goal.{name}", goal, 3, 6)
+            box = by_name[name].envelope.box
+            beyond = 0 if box is None else np.linalg.norm(goal[:3] - np.clip(goal[:3], *box))
+            if beyond > self.config.tolerance or np.abs(goal[:3]).max() > _FARTHEST:
+                raise InputError(
+                    f"{key}.goal.{name}={goal} is out of the arm's reach or its workspace. Give "
+                    "metres from its base."
+                )
         for name, postures in self.config.via.items():
             for posture in postures:
                 require_within(by_name[name], posture, f"{key}.via.{name}")

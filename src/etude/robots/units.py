@@ -50,7 +50,8 @@ class Units:
             if body.action_mode != "absolute":
                 raise InputError(
                     f"The policy acts in {units}, and this robot takes steps in {own}. Only "
-                    "positions are converted: set env.robot.control=joints."
+                    "positions are converted. Use the parts and the env.robot.control that it was "
+                    "trained with."
                 )
             rows = zip(units, own, *zip(*ranges, strict=True), names, strict=True)
             self._scale, self._shift = np.array([_line(*row) for row in rows]).T

@@ -155,7 +155,9 @@ def _record(job: Job, player: Any, driver: Stepping, writer: Writer, started: fl
         driver.expert_share = float(seeds.key(seed, "expert") / 2**63 < config.expert_share)
         (episode,), turns = player.play(queued([Start(notes["attempts"], seed, task)]), driver)
         notes["attempts"] += 1
-        if episode.success > 0 or config.keep == "all":
+        if episode.lost:
+            warn("That episode was cut short, and is left out.")
+        if not episode.lost and (episode.success > 0 or config.keep == "all"):
             notes["successes"] += episode.success > 0
             closing = driver.last_seen if config.closing_frame else None
             writer.add(**_frames(turns, closing), notes=dict(notes))

@@ -3,7 +3,7 @@
 import contextlib
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 from etude.core import store
 from etude.core.config import added_defaults, seconds
 from etude.core.console import say, show
-from etude.core.errors import InputError
+from etude.core.errors import InputError, Interrupted
 from etude.core.interfaces import Policy
 from etude.core.recipe import to_yaml
 from etude.core.scores import describe, measures, rank
@@ -152,9 +152,10 @@ class Session:
                 self._sinks.append(stack.enter_context(contextlib.closing(display)))
             self._saved_at = time.monotonic()
             self.deadline.restart()
-            for metrics in self.trainer.train(self.budget, self.position):
-                if self._between(metrics) if metrics else self._waiting():
-                    break
+            with self._interruptible():
+                for metrics in self.trainer.train(self.budget, self.position):
+                    if self._between(metrics) if metrics else self._waiting():
+                        break
             self._save()
             if recipe.train.profile:
                 timelines = self.trainer.timelines()
@@ -166,6 +167,17 @@ class Session:
                 done = self.position.iteration
                 saved = f", and saved after iteration {done}" if done else " before any iteration"
                 say(f"{why}{saved}. The same command resumes.")
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        task = self.job.task
+        task.is_stopping = lambda: self.signals.received is not None or self.deadline.is_over()
+        try:
+            yield
+        except Interrupted:
+            self.out_of_time = self.signals.received is None
+        finally:
+            task.is_stopping = bool
 
     def _waiting(self) -> bool:
         """Return whether to stop, while there is nothing to learn from."""
@@ -180,7 +192,8 @@ class Session:
         if shown := metrics.pop(traces.TRACES, None):
             traces.keep(self.record, self.position.iteration, shown)
         if recipe.eval.every and (finished or self.position.iteration % recipe.eval.every == 0):
-            metrics |= self._validate()
+            with contextlib.suppress(Interrupted):  # this iteration is still logged
+                metrics |= self._validate()
         asked_to_stop = False
         policy: Any = self.trainer.policy_for_callbacks() if self.callbacks else None
         for callback in self.callbacks:

@@ -80,6 +80,9 @@ class Deadline:
         self._durations.append(self._mark - previous)
         return self.is_near()
 
+    def is_over(self) -> bool:
+        return self._end is not None and time.monotonic() + self.save_seconds > self._end
+
     def is_near(self) -> bool:
         needed = 1.1 * max(self._durations, default=0) + self.save_seconds
         return self._end is not None and time.monotonic() + needed > self._end

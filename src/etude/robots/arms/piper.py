@@ -15,11 +15,10 @@ from pydantic import Field
 from etude.core.config import Config
 from etude.core.errors import first_line, require
 from etude.robots.kinematics import Chain, frame
-from etude.robots.parts import Arm, DeviceError, Gripper, Joint
+from etude.robots.parts import SLACK, Arm, DeviceError, Gripper, Joint
 
 _LIMITS = np.radians([(-150, 150), (0, 180), (-170, 0), (-100, 100), (-70, 70), (-120, 120)])
 _SPEED, _FINGER_SPEED, _FINGERTIPS = 3.0, 0.1, 0.1358
-_SLACK = 0.1  # radians by which a joint may rest outside its range
 _STATUS, _JOINTS, _GRIPPER, _MOTORS = 0x2A1, range(0x2A5, 0x2A8), 0x2A8, range(0x261, 0x267)
 _STALE, _MOTORS_STALE, _START_TIME, _ENABLE_TIME = 0.07, 0.25, 0.5, 5.0
 _CAN_CONTROL, _TEACHING, _MOVE_JOINTS, _ALL, _YES = 1, 2, 1, 7, 0xAE
@@ -186,7 +185,7 @@ class Piper(Arm):
                 "power. Support the arm, and switch it off and on."
             )
         present = self._positions()
-        if (outside := np.abs(present - present.clip(*_LIMITS.T))).max() > _SLACK:
+        if (outside := np.abs(present - present.clip(*_LIMITS.T))).max() > SLACK:
             raise DeviceError(
                 f"joint{outside.argmax() + 1} of the {name} is outside its range, "
                 "and would jump into it. Move it there by hand."

@@ -16,7 +16,7 @@ from etude.robots.feetech import (
     load_axes,
 )
 from etude.robots.kinematics import Chain, Link, frame
-from etude.robots.parts import Arm, DeviceError, Gripper, Guide
+from etude.robots.parts import SLACK, Arm, DeviceError, Gripper, Guide
 from etude.robots.servos import ANY_FAULT, Register
 
 _QUARTER = math.pi / 2
@@ -45,7 +45,6 @@ _GRIPPER_SETTINGS = {
     Register(28, 2): 250,  # current at which it protects itself
     Register(36, 1): 25,  # percent of torque that counts as overload
 }
-_SLACK = 0.1  # radians by which a joint may rest outside its range
 
 
 class SO101(Arm):
@@ -104,7 +103,7 @@ class Jaw(Gripper):
         """The arm closes the bus."""
 
     def enable(self) -> None:
-        _power(self._bus, self._axes, _SETTINGS | _GRIPPER_SETTINGS)
+        _power(self._bus, self._axes, _SETTINGS | _GRIPPER_SETTINGS, keeps_goal=True)
 
     def read(self) -> float:
         return float(self._bus.angles(self._axes, OVERLOAD)[0])  # any firm grasp sets that bit
@@ -117,16 +116,21 @@ def _goals(axes: list[Axis], angles: Iterable[float]) -> dict[int, int]:
     return {axis.servo.id: axis.ticks(angle) for axis, angle in zip(axes, angles, strict=True)}
 
 
-def _power(bus: Feetech, axes: list[Axis], settings: dict[Register, int]) -> None:
+def _power(
+    bus: Feetech, axes: list[Axis], settings: dict[Register, int], keeps_goal: bool = False
+) -> None:
     ids = [axis.servo.id for axis in axes]
     for register, value in {LOCK: 1, **settings}.items():  # the lock spares the EEPROM
         bus.ensure(register, dict.fromkeys(ids, value))
     present = bus.angles(axes, OVERLOAD)
     for axis, angle in zip(axes, present, strict=True):
-        if not axis.joint.low - _SLACK <= angle <= axis.joint.high + _SLACK:
+        if not axis.joint.low - SLACK <= angle <= axis.joint.high + SLACK:
             raise DeviceError(
                 f"{axis.joint.name} of {bus.name} is outside its calibrated range, and would jump "
                 "into it. Move it there by hand, or calibrate the arm again."
             )
-    bus.ensure(GOAL, _goals(axes, present))
+    goals = _goals(axes, present)
+    if keeps_goal and all(bus.read(TORQUE, ids, OVERLOAD)):  # or a grasp would slacken
+        goals = dict(zip(ids, bus.read(GOAL, ids, OVERLOAD), strict=True))
+    bus.ensure(GOAL, goals)
     bus.ensure(TORQUE, dict.fromkeys(ids, 1))

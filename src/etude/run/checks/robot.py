@@ -30,7 +30,7 @@ def _read(name: str, seen: dict[str, Any]) -> Iterator[Finding]:
         joints, tip = (" ".join(f"{x:.3f}" for x in found[k]) for k in ("joints", "tip"))
         where = f"Its joints are at {joints}" + (f", and its tip at {tip}." if tip else ".")
         beyond = None if found["inside"] else f"{where} That is beyond its limits or its workspace."
-        yield verdict(f"{name}, {arm}", beyond, where)
+        yield verdict(f"{name}, {arm}", found["problem"] or beyond, where)
     for camera, image in seen["images"].items():
         is_blank = image is None or image.min() == image.max()
         problem = "It shows nothing. Check its cap and its cable." if is_blank else None

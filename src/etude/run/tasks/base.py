@@ -1,6 +1,7 @@
 """All that differs between a robot and a language model, seen from a run."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -59,6 +60,8 @@ class Task(ABC):
         """Set before `open`, it stands in for `read_files`, on a machine that lacks them."""
         self.stored: Stored | None = None
         """Set before `open`, it is the model that is going to be evaluated."""
+        self.is_stopping: Callable[[], bool] = bool
+        """Says whether a signal has come or the time is up, for what can't finish an iteration."""
         self.off_limits: set[str] = set()
         """The signatures of recorded episodes that a model to compare with was trained on."""
 

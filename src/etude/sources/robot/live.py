@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -93,6 +94,7 @@ class RobotSource(Divisible):
     Args:
         spool: Gives a robot's spool. It is first called once the run has a folder.
         find: Gives a robot's address, and starts its station if need be.
+        is_enough: Says whether the robots are to rest, after so many steps.
     """
 
     def __init__(
@@ -102,9 +104,10 @@ class RobotSource(Divisible):
         spool: Callable[[int], Spool],
         find: Callable[[int], Address],
         seed: int,
+        is_enough: Callable[[int], bool],
     ) -> None:
         self.orders, self.robots, self._seed = orders, robots, seed
-        self._spool, self._find = spool, find
+        self._spool, self._find, self._is_enough = spool, find, is_enough
         self._crews: dict[int, _Crew] = {}
         self._taken: dict[str, int] = {}
         """The number of the next episode of each spool, by its folder's mark."""
@@ -127,12 +130,15 @@ class RobotSource(Divisible):
             weights = functools.cache(
                 lambda: save({n: x.cpu().clone() for n, x in tensors.items()})
             )
-            for robot in self.robots:
-                episodes += self._arrivals(robot)
-                self._crew(robot).tend(version, weights, alone=len(self.robots) == 1)
+            episodes = [episode for robot in self.robots for episode in self._arrivals(robot)]
+            self.steps += self.steps_in({"episodes": episodes})
+            for crew in map(self._crew, self.robots):
+                if self._is_enough(self.steps):
+                    crew.pause()
+                else:
+                    crew.tend(version, weights, alone=len(self.robots) == 1)
             self._next_look = time.monotonic() + _LOOK_S
-        self.steps += self.steps_in(batch := {"episodes": episodes})
-        return batch
+        return {"episodes": episodes}
 
     def _arrivals(self, robot: int) -> Iterator[dict[str, Any]]:
         spool = self._spool(robot)
@@ -216,20 +222,26 @@ class LiveReplay(Replayed):
     """
 
     replay: Replay
+    budget: float = math.inf
+    """The steps after which the robots rest."""
 
     def poll(self, version: int) -> bool:
         counts = self._counts
         if counts["offline"] < int(self.config.offline_steps):
             return True
-        self._gather(version, waits=True)
-        if not (is_ready := self.inner.steps > counts["due"] and bool(self.replay)):
-            time.sleep(_LOOK_S)
-        return is_ready
+        self._take_in(version)
+        steps = self.inner.steps
+        if self.replay and (steps > counts["due"] or steps + counts["offline"] >= self.budget):
+            return True
+        time.sleep(_LOOK_S)
+        return False
 
-    def _gather(self, version: int, waits: bool = False) -> None:
-        for episode in (
-            self.inner.collect(version)["episodes"] if waits or self._counts["due"] else ()
-        ):
+    def _gather(self, version: int) -> None:
+        if self._counts["due"]:  # or else it still learns offline
+            self._take_in(version)
+
+    def _take_in(self, version: int) -> None:
+        for episode in self.inner.collect(version)["episodes"]:
             turns = episode["turns"]
             taken = np.logical_or.reduceat(
                 episode["steps"]["intervened"], turns["length"].cumsum() - turns["length"]

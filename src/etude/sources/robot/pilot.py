@@ -13,6 +13,7 @@ from safetensors.torch import load
 
 from etude.core import seeds, store
 from etude.core.embodiment import Embodiment, Observation, as_batch
+from etude.core.errors import Interrupted
 from etude.core.rng import Rng
 from etude.core.tree import tree_map
 from etude.data.spool import Spool
@@ -70,10 +71,6 @@ class Orders:
     gamma: float
 
 
-class _Paused(Exception):
-    pass
-
-
 class Pilot:
     """A thread drives, and the learner calls the methods."""
 
@@ -112,18 +109,21 @@ class Pilot:
         """End the episode, and return once it is on disk and the arms hold."""
         self._pausing.set()
         self._driver.submit(lambda: self._writer.submit(bool).result()).result()
+        self.trouble()
 
     def close(self) -> None:
         self.pause()
 
     def _heed(self) -> None:
         if self._pausing.is_set():
-            raise _Paused
+            raise Interrupted
 
     def _drive(self, address: Address) -> None:
-        robot = self.orders.connect(address, waiting=self._heed)
-        with contextlib.closing(robot), contextlib.suppress(_Paused):
-            while not self._pausing.is_set():
+        with (
+            contextlib.suppress(Interrupted),
+            contextlib.closing(self.orders.connect(address, heed=self._heed)) as robot,
+        ):
+            while True:
                 turns: list[dict[str, Any]] = []
                 try:
                     self._play(robot, turns)
@@ -144,28 +144,29 @@ class Pilot:
         obs = robot.reset(seed, orders.limit, "assists", orders.reward is None)
         seen, action, chunk = self._think(obs, seeds.key(seed, 0))
         turns.append({"obs": seen})
-        done = False
-        while not done:
-            steps, done = self._execute(robot, chunk)
-            if not steps:
+        while True:
+            *steps, last = self._execute(robot, chunk)
+            if last.cut and (last.spoilt or not steps):
+                spoilt = last.spoilt - len(steps)
+                while spoilt > 0 and len(turns) > 1:
+                    spoilt -= turns.pop()["length"]
                 return
+            steps += [] if last.cut else [last]
             turn = self._outcome(robot, steps, action)
-            done |= bool(turn["terminated"]) or self._pausing.is_set()
-            if done:
-                robot.finish()
             seen, action, chunk = self._think(steps[-1].obs, seeds.key(seed, len(turns)))
             turns.append(turn | {"obs": seen})
+            if last.done or turn["terminated"]:
+                return robot.finish()
 
-    def _execute(self, robot: Robot, chunk: np.ndarray) -> tuple[list[Step], bool]:
+    def _execute(self, robot: Robot, chunk: np.ndarray) -> list[Step]:
         """Once the operator has taken over, the rest of the chunk is theirs until they let go."""
         steps: list[Step] = []
         for planned in chunk:
             was_taken = bool(steps) and steps[-1].intervened
-            step = robot.step(None if was_taken else planned)
-            steps += [] if step.cut else [step]
+            steps.append(step := robot.step(None if was_taken else planned))
             if step.done or step.late or (was_taken and not step.intervened):
                 break
-        return steps, step.done
+        return steps
 
     def _outcome(self, robot: Robot, steps: list[Step], action: np.ndarray) -> dict[str, Any]:
         orders, last = self.orders, steps[-1]

@@ -25,7 +25,7 @@ from etude.sources.embodied.player import (
 class Supervised(Stepping):
     """Keeps what the robot really did. While its operator is in control, no policy is asked."""
 
-    _taken = False
+    _taken, spoilt = False, 0
 
     def decide(self, turn: Turn) -> Batch:
         if (self.acting or self.teleoperator) and not (self._taken and turn.episodes[0].length):
@@ -39,6 +39,7 @@ class Supervised(Stepping):
 
     def review(self, report: Report) -> Batch:
         self._taken, executed = bool(report["intervened"][0]), torch.from_numpy(report["executed"])
+        self.spoilt = int(report["spoilt"][0])
         if self._taken or report["late"][0]:
             self._plans[0] = []
         labelled = (self._told & ~torch.from_numpy(report["late"] | report["lost"])) | self._taken
@@ -65,6 +66,7 @@ class SpooledPlayer(Player):
     def _episode(self, spool: Spool, start: Start, driver: Driver) -> dict[str, Any]:
         if start.number not in spool:
             (episode,), turns = super().play(queued([start]), driver)
+            turns["intervention"][episode.length - getattr(driver, "spoilt", 0) :] = False
             outcome = np.array([episode.reward, episode.success])
             spool.write(
                 start.number, {"turns": tree_map(torch.Tensor.numpy, turns), "outcome": outcome}

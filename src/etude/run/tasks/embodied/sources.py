@@ -12,7 +12,8 @@ from etude.data.stream import Stream
 from etude.envs.embodied.scenes import Slots, World
 from etude.envs.embodied.teleop import require_expert
 from etude.rewards.embodied import Chances, SuccessReward, SuccessRewardConfig, judged, one_by_one
-from etude.run.tasks.embodied import rating
+from etude.run.stored import require_stored
+from etude.run.tasks.embodied import lineage, rating
 from etude.sources.embodied.drivers import Acting, Exploring, as_tensors
 from etude.sources.embodied.episodes import EpisodeSource, Groups, LabelSource, Lanes
 from etude.sources.embodied.frames import Examples, FrameSource
@@ -82,6 +83,12 @@ def reward_function(task: Any) -> Any:
     if ":" not in name and not registry.is_registered("reward", name):
         raise InputError(f"reward.name={name} is unknown. {suggest(name, _REWARDS)}")
     return registry.find("reward", name, "reward.name")
+
+
+def reward_fingerprint(config: SuccessRewardConfig) -> dict[str, str]:
+    if config.name != "classifier" or not config.model:
+        return {}
+    return {"the classifier": lineage.fingerprint(require_stored(config.model, "reward.model"))}
 
 
 def _classifier(task: Any, world: World) -> Chances:

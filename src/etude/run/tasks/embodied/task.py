@@ -341,7 +341,4 @@ class EmbodiedTask(Task):
             found["the labelling"] = labels.fingerprint
         if self._start:
             found["the starting model"] = lineage.fingerprint(self._start)
-        if self.recipe.reward.name == "classifier":
-            classifier = require_stored(self.recipe.reward.model, "reward.model")
-            found["the classifier"] = lineage.fingerprint(classifier)
-        return found
+        return found | sources.reward_fingerprint(self.recipe.reward)

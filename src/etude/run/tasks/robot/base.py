@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from etude.algorithms.off_policy import ReplayConfig
-from etude.core import seeds
+from etude.core import interfaces, seeds
 from etude.core.embodiment import Embodiment
-from etude.core.errors import InputError
+from etude.core.errors import InputError, Interrupted
+from etude.core.ranks import Ranks
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.data.spool import Spool
@@ -18,11 +19,12 @@ from etude.envs.robot import Fleet, Stations, for_control
 from etude.rewards.embodied import SuccessRewardConfig
 from etude.run.tasks.base import Task
 from etude.run.tasks.embodied import sources
-from etude.sources.robot.live import RobotSource
+from etude.sources.replayed import rollout_stretches
+from etude.sources.robot.live import LiveReplay, RobotSource
 from etude.sources.robot.performing import perform
 from etude.sources.robot.pilot import Direct, Orders
 
-EPISODES = 10
+EPISODES, BOUNDS = 10, "the range of the robot's actions"
 
 
 class RobotRewardConfig(SuccessRewardConfig):
@@ -43,7 +45,9 @@ def settled_units(asked: list[str], stated: dict[str, Embodiment | None]) -> lis
     return next((body.action_units for body in stated.values() if body), None) or ["si"]
 
 
-def score(fleet: Fleet, policy: Any, config: Any, split: Split, count: int) -> Scores:
+def score(
+    fleet: Fleet, policy: Any, config: Any, split: Split, count: int, heed: Any = bool
+) -> Scores:
     """Evaluate a policy here or a served one, on starts that are the same for every run."""
     body, key = fleet.world.embodiment, seeds.key(getattr(config, "seed", 0), "evaluation")
     is_control = getattr(policy, "observation_space", None) is not None
@@ -56,7 +60,7 @@ def score(fleet: Fleet, policy: Any, config: Any, split: Split, count: int) -> S
     if getattr(config, "ablate", "none") != "none" or config.states != "held_out":
         raise InputError("eval.ablate and eval.states are for simulators. Remove them.")
     starts = (seeds.episode_seed(key, split, 0, number) for number in range(count))
-    with contextlib.closing(fleet.first()) as robot:
+    with contextlib.closing(fleet.first(heed)) as robot:
         return perform(robot, predict, getattr(policy, "reset", bool), starts, fleet.config.limit)
 
 
@@ -76,6 +80,10 @@ class OnRobot(Task):
         super().__init__(recipe, policy_part, given)
         if self.is_live:
             self.Source = RobotSource  # type: ignore[misc]
+
+    def heed(self) -> None:
+        if self.is_stopping():
+            raise Interrupted
 
     def stated(self) -> dict[str, Embodiment | None]:
         """Return what the model and the data say of the body, by their names."""
@@ -132,7 +140,7 @@ class OnRobot(Task):
     def spool(self, robot: int) -> Spool:
         if not hasattr(self, "_kind"):
             body, known = self.factory.world.embodiment, self.data_fingerprints()
-            known = {name: known[name] for name in known.keys() - {"the data"}}
+            known = {name: known[name] for name in known.keys() - {"the data", BOUNDS}}
             config = self.recipe.algorithm
             said = [body.cameras, body.state_names, body.action_names, body.action_units, body.fps]
             said += [getattr(config, "name", None), self.recipe.reward.name, known]
@@ -147,8 +155,19 @@ class OnRobot(Task):
             brain, reward, sight, fleet.connect, recipe.env.limit, recipe.algorithm.gamma
         )
         where = robots or range(fleet.num_envs), self.spool, fleet.stations.address
-        self._live = RobotSource(orders, *where, recipe.seed)
+        self._live = RobotSource(orders, *where, recipe.seed, self._is_enough)
         return self._live
+
+    def live_replay(self, source: interfaces.Source, buffers: Any, ranks: Ranks) -> LiveReplay:
+        recipe, (replay, demos) = self.recipe, buffers
+        sizes = recipe.algorithm, recipe.env.num_envs
+        live = LiveReplay(source, rollout_stretches, *sizes, replay, demos, recipe.seed, ranks)
+        live.budget = recipe.train.steps or live.budget
+        return live
+
+    def _is_enough(self, steps: int) -> bool:
+        budget, offline = self.recipe.train.steps, self.recipe.algorithm.offline_steps
+        return self.is_stopping() or bool(budget and steps + offline >= budget)
 
     def episodes(self, split: Split) -> int:
         config = self.recipe.eval
@@ -158,7 +177,7 @@ class OnRobot(Task):
     def play(self, split: Split, episodes: int) -> Scores:
         if self._live:
             self._live.pause()
-        return score(self.factory, self.policy, self.recipe.eval, split, episodes)
+        return score(self.factory, self.policy, self.recipe.eval, split, episodes, self.heed)
 
     def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:
         return film(after, folder / "episode.gif") if self.recipe.eval.video else None

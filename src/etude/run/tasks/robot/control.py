@@ -6,6 +6,7 @@ from typing import Any
 
 from etude.core import interfaces
 from etude.core.embodiment import Embodiment, require_match
+from etude.core.errors import InputError
 from etude.core.ranks import Ranks
 from etude.core.recipe import Draft
 from etude.core.scores import Scores
@@ -14,11 +15,9 @@ from etude.data.lerobot import Dataset
 from etude.envs.factory import EnvFacts
 from etude.envs.robot import RobotEnvConfig
 from etude.run.stored import require_stored
-from etude.run.tasks.embodied import lineage, sources
+from etude.run.tasks.embodied import sources
 from etude.run.tasks.replay import ReplayRecipe, ReplayTask
-from etude.run.tasks.robot.base import OnRobot, RobotRewardConfig
-from etude.sources.replayed import rollout_stretches
-from etude.sources.robot.live import LiveReplay
+from etude.run.tasks.robot.base import BOUNDS, OnRobot, RobotRewardConfig
 from etude.sources.robot.pilot import Direct
 
 
@@ -28,6 +27,8 @@ class RobotReplayRecipe(ReplayRecipe):
 
 
 def body_of(card: dict[str, Any]) -> Embodiment | None:
+    if "embodiment" in card:
+        raise InputError("policy.model emits chunks. Use the recipe dsrl, rlt or hg-dagger for it.")
     return Embodiment(**card["robot"]) if "robot" in card else None
 
 
@@ -93,12 +94,9 @@ class RobotReplayTask(OnRobot, ReplayTask):
     def layered(self, source: interfaces.Source, ranks: Ranks) -> interfaces.Source:
         if not self.is_live:
             return super().layered(source, ranks)
-        config, robots, data = self.recipe.algorithm, self.factory.num_envs, self.recordings
-        room = config.buffer_size  # of which a person might fill half
-        buffers = self._buffers((room, room // 2 + (data.rows if data else 0)), ranks)
-        return LiveReplay(
-            source, rollout_stretches, config, robots, *buffers, self.recipe.seed, ranks
-        )
+        room, data = self.recipe.algorithm.buffer_size, self.recordings
+        sizes = room, room // 2 + (data.rows if data else 0)  # a person might take half the steps
+        return self.live_replay(source, self._buffers(sizes, ranks), ranks)
 
     def _evaluate(self, split: Split, episodes: int, key: int) -> Scores:
         return self.play(split, episodes)
@@ -107,8 +105,7 @@ class RobotReplayTask(OnRobot, ReplayTask):
         return [sources.reward_function(self)] if self.learns else []
 
     def data_fingerprints(self) -> dict[str, str]:
-        found = super().data_fingerprints()
-        if self.recipe.reward.name == "classifier":
-            classifier = require_stored(self.recipe.reward.model, "reward.model")
-            found["the classifier"] = lineage.fingerprint(classifier)
-        return found
+        bounds = (
+            {BOUNDS: str([self._body.action_low, self._body.action_high])} if self._body else {}
+        )
+        return super().data_fingerprints() | sources.reward_fingerprint(self.recipe.reward) | bounds

@@ -20,8 +20,6 @@ from etude.run.tasks.embodied.task import EmbodiedTask
 from etude.run.tasks.robot.base import OnRobot, RobotRewardConfig
 from etude.sources.embodied.drivers import Acting, Stepping
 from etude.sources.embodied.player import Player
-from etude.sources.replayed import rollout_stretches
-from etude.sources.robot.live import LiveReplay
 from etude.sources.robot.pilot import Steered
 from etude.sources.robot.stepped import SpooledPlayer, Supervised
 
@@ -69,7 +67,7 @@ class RobotEmbodiedTask(OnRobot, EmbodiedTask):
         return Supervised(world.embodiment, acting, person, **options)
 
     def player(self, count: int, key: int, **options: bool) -> Player:
-        stages: Any = {range(1): RobotSlot(self.factory, self._role)}
+        stages: Any = {range(1): RobotSlot(self.factory, self._role, self.heed)}
         if not self.learns:
             return Player(stages.copy, key)
         player = SpooledPlayer(stages.copy, key)
@@ -88,10 +86,5 @@ class RobotSteeredTask(RobotEmbodiedTask, SteeredTask):
     def layered(self, source: interfaces.Source, ranks: Ranks) -> interfaces.Source:
         if not self.is_live:
             return source
-        config, corrects = self.recipe.algorithm, self.recipe.steering.name == "rlt"
-        replay, demos = self._buffers(
-            [config.buffer_size, config.buffer_size // 2 * corrects], ranks
-        )
-        return LiveReplay(
-            source, rollout_stretches, config, self.units(), replay, demos, self.recipe.seed, ranks
-        )
+        room, corrects = self.recipe.algorithm.buffer_size, self.recipe.steering.name == "rlt"
+        return self.live_replay(source, self._buffers([room, room // 2 * corrects], ranks), ranks)
