@@ -306,8 +306,9 @@ class Station(Layout):
             return held | {"truncated": True, "cut": episode.cut, "spoilt": spoilt}
 
     def _execute(self, episode: _Episode, action: np.ndarray | None) -> dict[str, Any] | None:
+        self.beat.even_out(lambda: episode.cut)  # or the policy's jitter would be the arm's
         late, limbs = self._is_late(episode), self.rig.limbs
-        episode.cut = self._blind()
+        episode.cut = episode.cut or self._blind()
         if episode.cut:
             return None
         if late:
