@@ -1,6 +1,7 @@
 """Learns on the MuJoCo arm in real time, and measures how evenly it is commanded meanwhile."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -53,9 +54,10 @@ def served_score(run: Path) -> dict[str, Any]:
     command = [sys.executable, "-m", "etude", "serve", str(run), "serve.port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(w for line in server.stderr for w in line.split() if w.startswith("ws://"))
+            if not (found := re.search(r"ws://\S+", said := server.stderr.readline())):
+                sys.exit(said + server.stderr.read())
             keys = {"eval.episodes": EPISODES, "eval.seed": 1}
-            return etude.evaluate(url.rstrip(",."), keys, recipe="hil-serl")
+            return etude.evaluate(found[0], keys, recipe="hil-serl")
         finally:
             server.send_signal(signal.SIGINT)
 

@@ -26,6 +26,7 @@ from etude.data.lerobot import Dataset
 from etude.data.replay import Replay
 from etude.data.spool import Spool
 from etude.robots.arms.mujoco import MujocoArm
+from etude.serve.policy.server import serving
 from etude.sources.robot import live
 from etude.sources.robot.performing import Lookahead
 
@@ -159,6 +160,11 @@ def test_the_robot_plays_on_while_the_learner_is_busy_and_takes_its_weights():
     keys |= {"env.robot.arms.arm.limits": {"speed": 2}}
     result = etude.train("sac", keys, algorithm=Watched, reward=turned_left, callbacks=[dawdle])
     assert result.summary["eval"]["episodes"] == 1
+    assert etude.load("run").predict(episodes()[0]["obs"][0]).shape == (6,)
+    with serving("run", {"serve.port": 0}) as url:
+        served = keys | {"env.cameras": {}, "env.max_episode_steps": 2}
+        served = {key: value for key, value in served.items() if key.startswith(("env.", "eval."))}
+        assert etude.evaluate(url, served)["episodes"] == 1
     for episode in episodes():
         turns, joints = episode["turns"], episode["obs"][:, :5]
         np.testing.assert_allclose(np.diff(joints, axis=0), turns["action"][:, :5], atol=1e-6)
@@ -313,9 +319,9 @@ def test_a_served_policy_drives_the_robot(taught, capfd):
     with spawn("serve", taught / "sft", "serve.port=0") as server:
         try:
             url = next(word for word in server.stdout.readline().split() if word.startswith("ws:"))
-            assert etude.evaluate(url.rstrip(","), keys)["episodes"] == 1
+            assert etude.evaluate(url, keys)["episodes"] == 1
             with pytest.raises(InputError, match="a rate of 100"):
-                etude.evaluate(url.rstrip(","), keys | {"env.robot.rate": 100})
+                etude.evaluate(url, keys | {"env.robot.rate": 100})
         finally:
             server.terminate()
     assert capfd.readouterr().err.count("Would send") == 2

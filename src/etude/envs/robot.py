@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -112,16 +112,7 @@ class Fleet:
         body = Embodiment(**self.described["embodiment"])
         body = Units(body, self.described["ranges"], units).embodiment
         kept = {old: new for old, new in config.cameras.items() if new}
-        self.world, self.sight = (
-            World(
-                ROBOT,
-                replace(body, cameras=renamed(body.cameras, names, "env.cameras")),
-                [ROBOT],
-                False,
-                None,
-            )
-            for names in (config.cameras, kept)
-        )
+        self.world, self.sight = _world(body, config.cameras), _world(body, kept)
         self.observation_space = observation_space(self.world.embodiment)
         self.action_space = spaces.Box(*np.array([body.action_low, body.action_high], np.float32))
         self.connect = functools.partial(
@@ -145,6 +136,11 @@ class Fleet:
                 "In a dry run nothing moves, so there is nothing to record or to learn. Try the "
                 "robot with `etude eval` or `etude check`, or set env.robot.dry_run=false."
             )
+
+
+def _world(body: Embodiment, names: Mapping[str, str | None]) -> World:
+    seen = replace(body, cameras=renamed(body.cameras, names, "env.cameras"))
+    return World(ROBOT, seen, [ROBOT], has_expert=False, benchmark=None)
 
 
 def _connected(expected: dict[str, Any], address: Address, **options: Any) -> Robot:

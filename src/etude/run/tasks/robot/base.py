@@ -72,7 +72,7 @@ def film(scores: Scores, path: Path) -> Path | None:
 
 
 class OnRobot(Task):
-    factory: Any = None
+    factory: Any
     _live: RobotSource | None = None
     _stations: Stations | None = None
 
@@ -126,10 +126,10 @@ class OnRobot(Task):
         return 0.0 if self.is_live else super().seconds_saved_by_compiling()
 
     def absolute_paths(self) -> dict[str, Any]:
-        out = self.recipe.cluster.enabled and self.recipe.out
-        return super().absolute_paths() | (
-            {"out": str(Path(out).expanduser().absolute())} if out else {}
-        )
+        found = super().absolute_paths()
+        if self.recipe.cluster.enabled and self.recipe.out:  # as workers write episodes there
+            found["out"] = str(Path(self.recipe.out).expanduser().absolute())
+        return found
 
     def _factory(self) -> Any:
         config = self.recipe.env
