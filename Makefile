@@ -3,13 +3,16 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 EXTRA_TESTS ?= extras
 CLUSTER_TESTS ?= ray
+APART := lerobot or servers or sims or robots or families or megatron
+FAMILIES ?= $(basename $(notdir $(wildcard tests/families/*.txt)))
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
 .PHONY: test-sims test-servers benchmark benchmark-cluster learning learning-vla learning-llm
-.PHONY: learning-off-policy learning-sims learning-robots test-robots
+.PHONY: learning-off-policy learning-sims learning-robots test-robots test-families
+.PHONY: test-megatron learning-generation learning-worlds
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -41,7 +44,7 @@ bytecode: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests/support
 
 test: bytecode
-	$(PYTEST) -m 'not extras and not ray and not lerobot and not servers and not sims and not robots'
+	$(PYTEST) -m 'not (extras or ray or $(APART))'
 
 test-extras: bytecode
 	$(PYTEST) -m '$(EXTRA_TESTS)'
@@ -104,6 +107,23 @@ test-sims: bytecode
 test-robots: bytecode .venv-robots/ready
 	tests/support/isolated .venv-robots/bin/python -m pytest -q -m robots tests/robots
 
+# tests/families/NAME.txt lists what test_NAME.py needs. FAMILIES=lerobot takes one.
+.PRECIOUS: .venv-family-%/ready
+.venv-family-%/ready: tests/families/%.txt
+	$(PYTHON312) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[robot]' hypothesis pytest --requirement $<
+	@# These pin versions or ask for a GPU's libraries, and run without them.
+	sed -n 's/^# no-deps: //p' $< | xargs -r $(@D)/bin/python -m pip install --quiet --no-deps
+	@touch $@
+
+test-family-%: .venv-family-%/ready
+	.venv-family-$*/bin/pytest -q -m families tests/families/test_$*.py
+
+test-families: $(FAMILIES:%=test-family-%)
+
+test-megatron: bytecode
+	tests/support/isolated $(BIN)/pytest -q -m megatron
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -142,6 +162,12 @@ learning-sims: .venv/has-dev
 
 learning-robots: .venv/has-dev
 	$(BIN)/python benchmarks/robots.py
+
+learning-generation: .venv/has-dev
+	$(BIN)/python benchmarks/generation.py
+
+learning-worlds: .venv/has-dev
+	$(BIN)/python benchmarks/worlds.py
 
 learning-vla: .venv/has-dev
 	$(BIN)/python benchmarks/embodied.py

@@ -199,7 +199,7 @@ def test_an_impossible_export_says_what_is_possible(kind, folder, tmp_path):
     for refused, format, words in (
         (policy, "onnx", "Choose hf"),
         (policy, "adapter", "no adapters"),
-        (small, "hf", "only pi0 and pi05"),
+        (small, "hf", "only published families"),
     ):
         with pytest.raises(InputError, match=words):
             export(refused, format, tmp_path)

@@ -134,11 +134,11 @@ def evaluate(
 @app.command()
 def export(
     model: Model,
-    form: Annotated[str, typer.Option("--format", help="hf, adapter or onnx.")],
+    form: Annotated[str, typer.Option("--format", help="hf, adapter, lerobot or onnx.")],
     to: Annotated[Path, typer.Option(help="A new folder.")],
     trust: Trust = False,
 ) -> None:
-    """Write a model for transformers, its adapters for peft, or a policy as ONNX."""
+    """Write a model in its makers' layout, its adapters for peft, or a policy as ONNX."""
     show(f"Wrote {etude.export(model, form, to, trust=trust)}")
 
 

@@ -121,6 +121,12 @@ def names(kind: str) -> list[str]:
     return [*_BUILT_IN[kind], *_registered[kind]]
 
 
+def built_in(kind: str, package: str) -> list[str]:
+    """Return the names of the built-in parts in a package, but for those that a user has taken."""
+    found = [name for name, path in _BUILT_IN[kind].items() if path.startswith(f"{package}.")]
+    return [name for name in found if not is_registered(kind, name)]
+
+
 def is_registered(kind: str, name: Any) -> bool:
     _load_plugins()
     return isinstance(name, str) and name in _registered[kind]

@@ -23,7 +23,7 @@ _POSING = ("seed", "env", "data", "reward", "eval")
 _PROMPTING = ("system_prompt", "template", "chat")
 _VIEWING = ("data.cameras", "data.image_size", "env.cameras")
 _SERVING = ("rollout.engine", "rollout.url", "rollout.server", "serve")
-_FORMATS = ("hf", "adapter", "onnx")
+_FORMATS = ("hf", "adapter", "lerobot", "onnx")
 
 
 def _reopen(
@@ -39,7 +39,7 @@ def _reopen(
             hint = suggest(str(path), map(str, path.parent.glob("*/"))) or "Check the path."
             hub = "" if is_path else " To score a model from the hub, give data.path or data.task."
             raise InputError(f"There is no run or model at {path}. {hint}{hub}")
-        acts = asked.get("env.id") or asked.get("policy.name") in ("pi0", "pi05")
+        acts = asked.get("env.id") or asked.get("policy.name") in lineage.networks()
         acts = acts or lineage.published_keys(model)
         draft = read_recipe("vla-ppo" if acts else "grpo", {"policy.model": escape(str(model))})
         if acts:
@@ -72,6 +72,8 @@ def _reopen(
                 f"{model} names {key}={name}, and using that runs code. If you trust it, "
                 f"add --trust (trust=True in Python), or pass it yourself as {kind}=."
             )
+    if "policy.remote_code" in draft.values:
+        draft.values["policy.remote_code"] = trust and draft.values["policy.remote_code"]
     embodied = "kind" in draft.values
     on_data = any(key.startswith("data.") for key in asked) and not draft.values.get("env.id")
     if on_data or (embodied and "env.id" in asked) or "eval.states" in asked:
@@ -277,7 +279,7 @@ def compare(
 def export(
     model: str | Path, form: str, to: str | Path, *, policy: Any = None, trust: bool = False
 ) -> Path:
-    """Write a model in the format `hf`, `adapter` or `onnx` into a new folder."""
+    """Write a model in the format `hf`, `adapter`, `lerobot` or `onnx` into a new folder."""
     to = Path(to).expanduser()
     if form not in _FORMATS:
         raise InputError(f"--format {form} is unknown. {suggest(form, _FORMATS)}")

@@ -16,9 +16,9 @@ class ChunkConfig(Config):
     """The keys that a run does not take over from the model that it starts from."""
 
     name: str = "vla"
-    """vla (a backbone and a head), pi0 or pi05."""
+    """vla (a backbone and a head), or a published family such as pi0 or smolvla."""
     model: str | None = None
-    """A run or model to start from, with its keys and normalisation. For pi0, also its own."""
+    """A run or model to start from, with its keys and normalisation. Or a published one."""
     chunk: PositiveInt = 4
     """Actions that are executed for each observation."""
     normalize: Literal["auto", "mean_std", "quantile", "min_max"] = "auto"

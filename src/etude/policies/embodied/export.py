@@ -9,6 +9,7 @@ from torch import Tensor
 from etude.core import store
 from etude.core.errors import InputError, require
 from etude.policies.embodied import building
+from etude.policies.embodied.families.base import Family
 from etude.policies.embodied.pi0 import PiNetwork
 from etude.policies.embodied.pi0_statistics import write_statistics
 from etude.policies.embodied.policy import EmbodiedPolicy
@@ -24,6 +25,14 @@ def export(policy: EmbodiedPolicy, format: str, folder: Path, base: str | None =
         base: The model in the format of transformers that adapters go on top of, if there is one.
     """
     network = policy.network
+    if isinstance(network, Family):
+        if format != network.format:
+            raise InputError(
+                f"policy.name={network.kind} is written in its makers' layout. Choose the format "
+                f"{network.format}."
+            )
+        weights = building.plain_weights(store.weights(network), dict(policy.config))
+        return network.export(weights, policy.normalization, folder)
     if format not in FORMATS:
         raise InputError(
             f"There is no format '{format}'. Choose hf, for a whole model of transformers, or "
@@ -31,8 +40,9 @@ def export(policy: EmbodiedPolicy, format: str, folder: Path, base: str | None =
         )
     if not isinstance(network, PiNetwork):
         raise InputError(
-            f"policy.name={policy.config.name} has no format but Etude's own; only pi0 and pi05 "
-            "can be exported. Its run's model/ folder is complete, and etude.load() opens it."
+            f"policy.name={policy.config.name} has no format but Etude's own; only published "
+            "families can be exported. Its run's model/ folder is complete, and etude.load() "
+            "opens it."
         )
     if format == "hf":
         _whole(policy, network, folder)

@@ -12,7 +12,6 @@ from etude.run.tasks.base import Task
 from etude.run.tasks.embodied import lineage
 
 _EMBODIED = {
-    "policy.name": ("model", ("vla", "pi0", "pi05")),
     "algorithm.name": ("algorithm", ("sft", "dagger", "hg-dagger", "classifier")),
     "env.id": ("env", ("tabletop",)),
 }
@@ -23,7 +22,7 @@ def _fine_tunes_text(draft: Draft) -> bool:
     name, path, model = map(draft.lookup, ("policy.name", "data.path", "policy.model"))
     if draft.values.get("algorithm.name") != "sft" or draft.lookup("env.id"):
         return False
-    if name in ("lm", *_EMBODIED["policy.name"][1]):
+    if name in ("lm", *lineage.networks()):
         return name == "lm"
     if "rollout.max_new_tokens" in draft.values or draft.lookup("data.task"):
         return True
@@ -49,6 +48,8 @@ def _is_embodied(draft: Draft, section: str) -> bool:
     values = draft.values
     if "kind" not in values and _fine_tunes_text(draft):
         return False
+    if values.get("policy.name") in lineage.networks():
+        return True
     if "kind" in values or any(
         values.get(key) in names and not registry.is_registered(kind, values[key])
         for key, (kind, names) in _EMBODIED.items()

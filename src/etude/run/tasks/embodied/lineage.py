@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from etude.core import shards, store
+from etude.core import registry, shards, store
 from etude.core.embodiment import Embodiment, Normalization, require_match
 from etude.core.errors import DamagedError, InputError
 from etude.core.recipe import Draft, escape
 from etude.policies.embodied import building
 from etude.policies.embodied.config import ChunkConfig
+from etude.policies.embodied.families import checkpoints
 from etude.policies.embodied.tokens import ParallelTokens
 from etude.run.stored import Stored, open_stored
 
@@ -19,21 +20,26 @@ _OWN_FORMATS = ("pi0", "pi05")
 _EXPORT, _EXPORTED_KEYS = "embodiment.json", ("chunk", "prompt_tokens")
 
 
+def networks() -> list[str]:
+    return registry.built_in("model", "etude.policies.embodied")
+
+
 def published_keys(model: str | Path) -> dict[str, Any]:
-    """Return the policy's keys that a folder of π0 or π0.5 states, or nothing for another."""
+    """Return the policy's keys that a published policy's folder states, or nothing for another."""
     try:
-        config = json.loads(Path(model, "config.json").expanduser().read_bytes())
-        keys = {"name": config["model_type"], "flow_steps": config.get("num_inference_steps")}
-    except (OSError, ValueError, LookupError, TypeError):
+        config = checkpoints.read_json((folder := Path(model).expanduser()) / "config.json")
+    except (OSError, DamagedError):  # whoever opens it will say so
         return {}
-    if keys["name"] not in _OWN_FORMATS:
+    if config.get("model_type") in _OWN_FORMATS:
+        keys = {"name": config["model_type"], "flow_steps": config.get("num_inference_steps")}
+    elif not folder.is_dir() or not (keys := checkpoints.stated_keys(folder)):
         return {}
     keys |= {key: value for key, value in _export(model).items() if key in _EXPORTED_KEYS}
     return {key: value for key, value in keys.items() if value is not None}
 
 
 def write_export(folder: Path, card: dict[str, Any], config: ChunkConfig) -> None:
-    keys = {key: getattr(config, key) for key in _EXPORTED_KEYS}
+    keys = {key: getattr(config, key) for key in _EXPORTED_KEYS if hasattr(config, key)}
     store.write_manifest(folder / _EXPORT, 1, [], **card, **keys)
 
 
@@ -73,7 +79,7 @@ def inherit(draft: Draft, named: bool) -> None:
             "it, set that key yourself."
         )
     for key, value in keys.items():
-        if key not in ChunkConfig.of_one_run:
+        if key not in (*ChunkConfig.of_one_run, "remote_code"):
             draft.values.setdefault(f"policy.{key}", escape(value))
 
 

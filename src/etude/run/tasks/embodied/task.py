@@ -79,7 +79,8 @@ class EmbodiedTask(Task):
         super().__init__(recipe, policy_part, given)
         if not (inspect.isclass(policy_part) and issubclass(policy_part, Network)):
             raise InputError(
-                f"policy.name={recipe.policy.name} emits no chunks. Use vla, pi0 or pi05."
+                f"policy.name={recipe.policy.name} emits no chunks. Use vla, or a published "
+                "family such as pi0."
             )
         self.network: type[Network] = policy_part
         algorithm = recipe.algorithm

@@ -1,0 +1,1 @@
+"""Published policies, each a small adapter around its maintained implementation."""
