@@ -1,7 +1,7 @@
 """Flow matching (π0, arXiv:2410.24164), with the likelihoods of πRL (arXiv:2510.25889).
 
-Time runs from 1 (noise) to 0: x_t = (1 - t) x_0 + t ε, and the velocity is ε - x_0. To explore,
-each denoising step is a normal. What is drawn is the whole chain, whose steps are then scored.
+To explore, each denoising step is a normal, as `etude.policies.denoising` has it. What is drawn is
+the whole chain, whose steps are then scored.
 """
 
 import math
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from etude.core.rng import Rng
+from etude.policies.denoising import Steps, euler, sde_deviation, sde_mean
 from etude.policies.embodied.config import ChunkConfig
-from etude.policies.embodied.gaussian import normal_score
 from etude.policies.embodied.layers import perceptron
 from etude.policies.embodied.network import Head, Percept, Velocity
 
@@ -47,45 +47,40 @@ class Flow(Head):
             low, high = self.noise_range
             share = self.noise(percept.summary).float().sigmoid()
             return (low + (high - low) * share).unflatten(1, (self.steps, *self.shape))
-        t, step = self._times(percept.summary), 1 / self.steps
-        # At t = 1 the formula divides by 0, so the next time on the grid stands in.
-        sigma = self.noise_level * (t / (1 - t).clamp(min=step)).sqrt()
-        return (sigma * math.sqrt(step))[..., None, None].expand(-1, -1, *self.shape)
+        t = self._times(percept.summary)
+        deviations = sde_deviation(t, self.steps, self.noise_level, 1 / self.steps)
+        return deviations[..., None, None].expand(-1, -1, *self.shape)
 
     def _mean(self, x: Tensor, velocity: Tensor, t: Tensor, deviation: Tensor) -> Tensor:
         """Return the mean of the next point for the scored entries, all [B, K, H, D]."""
-        mean, t = x - velocity / self.steps, t[..., None, None]
         if self.noise is not None:
-            return mean
-        # Flow-SDE takes out as much of the estimated noise as the step puts in.
-        return mean - deviation.square() / (2 * t) * (x + (1 - t) * velocity)
+            return euler(x, velocity, self.steps)
+        return sde_mean(x, velocity, t, self.steps, deviation)
 
     def _scored(self, x: Tensor) -> Tensor:
         return x[..., : self.shape[0], : self.shape[1]]
 
+    def _steps(self, percept: Percept) -> Steps:
+        times, deviations = self._times(percept.summary), self._deviations(percept)
+        return Steps(times, self.steps, deviations, self._scored, self._mean)
+
     def sample(self, percept: Percept, rng: Rng | None) -> tuple[Tensor, Tensor, Tensor]:
         """Without `rng`, follow the ODE from the likeliest noise, which is 0."""
-        field, times = self._velocity(percept), self._times(percept.summary)
-        deviations = self._deviations(percept)
-        zeros = percept.summary.new_zeros(times.shape[0], 1, *self.padded)
-        chain = [zeros if rng is None else rng.normal(1, *self.padded)]
+        field, steps = self._velocity(percept), self._steps(percept)
+        zeros = percept.summary.new_zeros(steps.times.shape[0], 1, *self.padded)
+        start = zeros if rng is None else rng.normal(1, *self.padded)
+        noisy = self.noise is not None or self.noise_level > 0
+        chain, logprobs = steps.sample(field, start, rng if noisy else None)
         logprob = torch.zeros_like(self._scored(zeros))
-        noisy = rng is not None and (self.noise is not None or self.noise_level > 0)
-        for t, deviation in zip(times.split(1, 1), deviations.split(1, 1), strict=True):
-            velocity = field(x := chain[-1], t).float()
-            chain.append(x - velocity / self.steps)
-            if noisy and rng is not None:
-                mean = self._mean(self._scored(x), self._scored(velocity), t, deviation)
-                drawn = mean + deviation * rng.normal(1, *self.shape)
-                self._scored(chain[-1]).copy_(drawn)
-                logprob += normal_score(drawn, mean, deviation.log())[0]
-        return torch.cat(chain, 1), self._scored(chain[-1])[:, 0], logprob[:, 0]
+        for step in logprobs:
+            logprob += step
+        return chain, self._scored(chain[:, -1]), logprob[:, 0]
 
     def decode(self, percept: Percept, noise: Tensor) -> Tensor:
         """Return the chunk to which the ODE takes `noise`: [B, T, D], or [B, 1, D] for all."""
         field, x = self._velocity(percept), noise[:, None].expand(-1, 1, *self.padded)
         for t in self._times(noise).split(1, 1):
-            x = x - field(x, t).float() / self.steps
+            x = euler(x, field(x, t).float(), self.steps)
         return self._scored(x)[:, 0]
 
     def guided(self, plain: Percept, told: Percept, weight: float) -> Percept:
@@ -94,10 +89,9 @@ class Flow(Head):
         return Percept(told.summary, lambda x, t: without(x, t).lerp(given(x, t), weight))
 
     def score(self, percept: Percept, drawn: Tensor) -> tuple[Tensor, Tensor]:
-        x, times, deviations = drawn[:, :-1], self._times(drawn), self._deviations(percept)
-        velocity = self._velocity(percept)(x, times).float()
-        mean = self._mean(self._scored(x), self._scored(velocity), times, deviations)
-        logprob, entropy = normal_score(self._scored(drawn[:, 1:]), mean, deviations.log())
+        x, steps = drawn[:, :-1], self._steps(percept)
+        velocity = self._velocity(percept)(x, steps.times).float()
+        logprob, entropy = steps.score(drawn[:, 1:], steps.mean(x, velocity))
         return logprob.sum(1), entropy.sum(1)
 
     def imitate(self, percept: Percept, target: Tensor, rng: Rng) -> Tensor:
