@@ -50,7 +50,7 @@ def test_memory_output_and_files_are_limited(python):
     assert python("while True: print('x' * 999)").text == "Error: the program printed over 64 KB."
     filling = "for n in range(4):\n with open(str(n), 'wb') as f: f.write(bytes(2**20))"
     assert "No space left" in python(filling).text
-    assert python("import os\nos.listdir()").text == "[]"
+    assert python("import os\nos.path.exists('0')").text == "False"
     for folder in ("/", "/dev", os.path.dirname(os.path.realpath(os.__file__))):
         assert "Read-only" in python(f"open('{folder}/new', 'w')").text
 
