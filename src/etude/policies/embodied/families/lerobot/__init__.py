@@ -1,0 +1,1 @@
+"""The policy families that lerobot 0.7.1 maintains."""
