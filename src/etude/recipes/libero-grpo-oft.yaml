@@ -1,4 +1,4 @@
-# GRPO for a policy like OpenVLA-OFT on LIBERO-Spatial, with RLinf's settings. Not reproduced here.
+# GRPO for OpenVLA-OFT on LIBERO-Spatial, with RLinf's settings. Not reproduced here.
 # Set policy.model to a fine-tuned one. docs/simulators.md has the other suites' settings.
 extends: vla-grpo
 env:
@@ -6,8 +6,16 @@ env:
   num_envs: 64
   states: official
   max_episode_steps: 512
+  kwargs:
+    cameras: [agentview]
 policy:
+  name: openvla-oft
   head: parallel_tokens
+  stop_token: false
+  unnorm_key: libero_spatial
+  gripper: low_opens
+  center_crop: false
+  lanczos: false
   chunk: 8
   temperature: 1.6
 algorithm:

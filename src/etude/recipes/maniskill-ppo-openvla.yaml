@@ -1,4 +1,4 @@
-# PPO for a policy like OpenVLA in ManiSkill, with RLinf's settings. Not reproduced here.
+# PPO for OpenVLA in ManiSkill, with RLinf's settings. Not reproduced here.
 # Set policy.model to a fine-tuned one. RLinf trains on its own variation of this task.
 extends: vla-ppo
 env:
@@ -9,8 +9,11 @@ env:
     backend: gpu
     cameras: [3rd_view_camera]
 policy:
-  head: tokens
-  chunk: 1
+  name: openvla
+  unnorm_key: bridge_orig
+  gripper: high_opens
+  center_crop: false
+  lanczos: false
   lora: 32
 algorithm:
   lr: 1e-4

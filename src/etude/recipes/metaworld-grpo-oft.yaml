@@ -1,4 +1,4 @@
-# GRPO for a policy like OpenVLA-OFT on MT50, with RLinf's settings. Not reproduced here.
+# GRPO for OpenVLA-OFT on MT50, with RLinf's settings. Not reproduced here.
 # Set policy.model to a fine-tuned one.
 extends: vla-grpo
 env:
@@ -9,7 +9,14 @@ env:
     cameras: [corner2]
     size: 480
 policy:
+  name: openvla-oft
   head: parallel_tokens
+  stop_token: false
+  unnorm_key: meta_world_strict
+  action_dims: [0, 1, 2, 6]
+  gripper: as_is
+  center_crop: false
+  lanczos: false
   chunk: 1
   temperature: 1.6
 algorithm:
