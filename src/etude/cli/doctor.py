@@ -25,6 +25,7 @@ _EXTRAS = {
     "robot": ("av", "pillow", "pyarrow"),
     "metaworld": ("metaworld",),
     "vla": ("transformers", "peft"),
+    "diffusion": ("diffusers", "transformers", "peft"),
     "offline": ("h5py", "minari", "pyarrow"),
     "serve": ("fastapi", "uvicorn", "websockets", "msgpack"),
     "onnx": ("onnx", "onnxscript"),

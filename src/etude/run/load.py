@@ -18,6 +18,7 @@ from etude.run.job import NAMED_BY, Job
 from etude.run.samples import write_completions
 from etude.run.stored import Stored, open_stored
 from etude.run.tasks.embodied import lineage
+from etude.run.tasks.generation import is_pipeline
 
 _POSING = ("seed", "env", "data", "reward", "eval")
 _PROMPTING = ("system_prompt", "template", "chat")
@@ -30,6 +31,10 @@ def _reopen(
     model: str | Path, overrides: Mapping[str, Any], given: dict[str, Any], trust: bool
 ) -> tuple[Job, Stored | None]:
     """Rebuild a model's job. `given` has an entry for each part that is going to be built."""
+    if is_pipeline(model):
+        draft = read_recipe("flow-grpo", {"policy.model": escape(str(model)), "policy.lora": 0})
+        draft.update(overrides)
+        return Job(draft, given, learns=False), None
     stored, asked = open_stored(model), _keys(overrides)
     if stored is None:
         path = Path(model).expanduser()
@@ -87,6 +92,7 @@ def _reopen(
     draft.update(overrides)
     job = Job(draft, given, learns=False)
     reward = getattr(job.recipe, "reward", None)
+    reward = reward.in_full() if reward and hasattr(reward, "in_full") else reward
     if "reward" in given and not trust and isinstance(reward, RewardConfig):
         _require_named(model, reward.needs_trust(), asked)
     if "env" in given and not trust:

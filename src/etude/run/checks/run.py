@@ -14,7 +14,7 @@ from etude.core.batch import num_rows, select
 from etude.core.errors import NonFiniteError
 from etude.core.interfaces import GroupConfig
 from etude.core.recipe import read_recipe
-from etude.run.checks import control, embodied, language, learning, replay
+from etude.run.checks import control, embodied, generation, language, learning, replay
 from etude.run.checks.finding import Finding
 from etude.run.job import Job
 from etude.run.stage_plan import has_stages
@@ -78,6 +78,9 @@ def _examine(job: Job) -> Iterator[Finding]:
     for module in backend.models.values():
         sum(parameter.detach().sum() for parameter in module.parameters())
     loaded, is_language = learning.process_bytes(), isinstance(config, GroupConfig)
+    if hasattr(job.policy, "showing"):
+        yield from generation.examine(task, backend, loaded)
+        return
     if isinstance(config, ReplayConfig):
         if recipe.env.id and not hasattr(recipe, "kind"):
             yield from control.check_environment(task.factory, taught=bool(recipe.data.path))

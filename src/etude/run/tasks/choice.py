@@ -10,10 +10,11 @@ from etude.core.recipe import Draft
 from etude.run.stored import open_stored
 from etude.run.tasks.base import Task
 from etude.run.tasks.embodied import lineage
+from etude.run.tasks.generation import generates
 
 _EMBODIED = {
     "algorithm.name": ("algorithm", ("sft", "dagger", "hg-dagger", "classifier")),
-    "env.id": ("env", ("tabletop",)),
+    "env.id": ("env", ("tabletop", "world")),
 }
 
 
@@ -81,6 +82,15 @@ def _usual_class(draft: Draft, algorithm: type[Algorithm] | None) -> type[Task]:
         from etude.run.tasks.language.online import OnlineTask
 
         return OnlineTask
+    if draft.lookup("policy.name") in registry.built_in("model", "etude.policies.worlds"):
+        from etude.run.tasks.embodied.worlds import WorldTask
+
+        return WorldTask
+    if generates(draft, algorithm):
+        require("diffusers", "diffusion")
+        from etude.run.tasks.generation.task import GenerationTask
+
+        return GenerationTask
     steering = getattr(algorithm, "steering", None)
     if steers := steering in ("dsrl", "rl-token", "rlt"):
         draft.values["steering.name"] = steering
