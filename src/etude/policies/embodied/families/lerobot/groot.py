@@ -30,7 +30,7 @@ class Groot(LerobotFlow):
     def _from_makers(cls, folder: Path, config: Any) -> Any:
         form = cls.upstream("lerobot.policies").GrootConfig
         stated = checkpoints.read_json(folder / "config.json")
-        keys = {key: stated[key] for key in ("max_state_dim", "max_action_dim") if key in stated}
+        keys = {key: x for key, x in stated.items() if key in ("max_state_dim", "max_action_dim")}
         keys |= {"base_model_path": str(folder), "embodiment_tag": config.embodiment_tag}
         return form(**keys, device="cpu")
 

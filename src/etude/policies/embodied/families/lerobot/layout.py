@@ -131,7 +131,7 @@ class Layout:
 
     def renamed(self, embodiment: Embodiment) -> dict[str, list[int]]:
         """Return the robot's cameras as the policy gets them."""
-        names = next((x["rename_map"] for x in self._sections() if "rename_map" in x), {})
+        names: Any = next((x["rename_map"] for x in self._sections() if "rename_map" in x), {})
         return {names.get(IMAGES + k, IMAGES + k): x for k, x in embodiment.cameras.items()}
 
     def statistics(self, embodiment: Embodiment) -> Normalization | None:
@@ -252,7 +252,7 @@ def _scales(step: dict[str, Any]) -> bool:
 
 def _every_statistic(scale: Normalization) -> dict[str, Tensor]:
     """Return statistics that give the same shift and scale in each of lerobot's modes."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for feature, part in ((STATE, "state"), (ACTION, "action")):
         middle, half = (torch.tensor(getattr(scale, f"{part}_{k}")) for k in ("shift", "scale"))
         values = {"mean": middle, "std": half}
