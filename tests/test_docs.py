@@ -108,6 +108,12 @@ def test_real_robots():
 
 
 @pytest.mark.extras
+@pytest.mark.long
+def test_world_models():
+    assert "still error" in run_page("docs/world-models.md")
+
+
+@pytest.mark.extras
 def test_off_policy():
     run_page("docs/off-policy.md")
     assert metrics("runs/sac")[-1]["buffer"] == 101

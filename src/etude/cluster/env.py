@@ -25,7 +25,7 @@ from etude.run.fingerprint import code_fingerprints
 
 
 class EnvWorker:
-    """The only component that needs the simulator. It does not import torch."""
+    """The only component that needs the simulator. It imports torch only for a world model."""
 
     def __init__(self, seat: Seat) -> None:
         keys, given = seat.brief.settings["env"], seat.brief.unpack(["env"]).get("env")
@@ -34,14 +34,20 @@ class EnvWorker:
         if "robot" in keys:
             self._session = functools.partial(robots.StationSession, robots.stations(keys))
         elif "kind" in seat.brief.settings:
-            self._session = functools.partial(
-                SceneSession, SceneFactory(SceneConfig(**keys), given)
-            )
+            self._session = functools.partial(SceneSession, _scenes(SceneConfig(**keys), given))
         else:
             self._session = functools.partial(_Session, EnvFactory(EnvConfig(**keys), given))
 
     def serve(self) -> None:
         line.serve(self.seat, self._session)
+
+
+def _scenes(config: SceneConfig, given: Any) -> SceneFactory:
+    if not config.is_imagined(given):
+        return SceneFactory(config, given)
+    from etude.run.tasks.embodied.imagined import ImaginedFactory
+
+    return ImaginedFactory(config)
 
 
 class _Session:

@@ -20,7 +20,9 @@ class SceneSession:
         self.factory, self.film = factory, factory.film
 
     def describe(self) -> tuple[World, dict[str, str]]:
-        return self.factory.world, code_fingerprints([self.factory.maker])
+        return self.factory.world, code_fingerprints([self.factory.maker]) | {
+            **self.factory.fingerprints
+        }
 
     def open(self, count: int, advises: bool) -> None:
         self.slots = self.factory.slots(count, advises)

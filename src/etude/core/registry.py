@@ -11,6 +11,7 @@ from typing import Any
 
 from etude.core.errors import InputError, suggest
 
+_FAMILIES = "etude.policies.embodied.families"
 # Built-in parts are named by text, so that each is imported only when it is used.
 _BUILT_IN: dict[str, dict[str, str]] = {
     "env": {"recall": "etude.envs.recall:Recall"},
@@ -26,6 +27,24 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "vla": "etude.policies.embodied.vla:Vla",
         "pi0": "etude.policies.embodied.pi0:Pi0",
         "pi05": "etude.policies.embodied.pi0:Pi05",
+        "smolvla": f"{_FAMILIES}.lerobot.smolvla:SmolVla",
+        "pi0-fast": f"{_FAMILIES}.lerobot.pi0_fast:Pi0Fast",
+        "groot-n1.7": f"{_FAMILIES}.lerobot.groot:Groot",
+        "evo1": f"{_FAMILIES}.lerobot.evo1:Evo1",
+        "molmoact2": f"{_FAMILIES}.lerobot.molmoact2:MolmoAct2",
+        "fastwam": f"{_FAMILIES}.lerobot.fastwam:FastWam",
+        "cosmos3": f"{_FAMILIES}.lerobot.cosmos3:Cosmos3",
+        "openvla": f"{_FAMILIES}.openvla:OpenVla",
+        "openvla-oft": f"{_FAMILIES}.openvla_oft:OpenVlaOft",
+        "starvla": f"{_FAMILIES}.starvla:StarVla",
+        "groot-n1.5": f"{_FAMILIES}.groot:GrootN15",
+        "groot-n1.6": f"{_FAMILIES}.groot:GrootN16",
+        "dexbotic": f"{_FAMILIES}.dexbotic:Dexbotic",
+        "dreamzero": f"{_FAMILIES}.dreamzero:DreamZero",
+        "world": "etude.policies.worlds.small:Small",
+        "wan-world": "etude.policies.worlds.wan:Wan",
+        "opensora": "etude.policies.worlds.opensora:OpenSora",
+        "diffusion": "etude.policies.diffusion.policy:DiffusionPolicy",
     },
     "algorithm": {
         "ppo": "etude.algorithms.ppo:PPO",
@@ -54,6 +73,8 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "reinforce++": "etude.algorithms.reinforce_plus:ReinforcePlus",
         "reinforce++-baseline": "etude.algorithms.reinforce_plus:ReinforcePlusBaseline",
         "opd": "etude.algorithms.opd:OPD",
+        "flow-grpo": "etude.algorithms.flow_grpo:FlowGRPO",
+        "nft": "etude.algorithms.nft:NFT",
         "sft": "etude.algorithms.imitation:SFT",
         "dagger": "etude.algorithms.imitation:DAgger",
         "hg-dagger": "etude.algorithms.imitation:HGDAgger",

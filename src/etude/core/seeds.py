@@ -35,6 +35,11 @@ def keys(base: int, ids: np.ndarray) -> np.ndarray:
     return (_mix(_mix(ids.astype(np.uint64)) ^ np.uint64(base)) >> 1).astype(np.int64)
 
 
+def split_of(seed: int) -> Split:
+    """Return the split of an `episode_seed`. Any other number gets some split."""
+    return SPLITS[seed % 4 % 3]
+
+
 def episode_seed(base: int, split: Split, env: int, episode: int) -> int:
     """Return a 31-bit seed. Its low bits name the split, so splits never share a seed."""
     return _mix(_mix(base ^ env) ^ episode) >> 35 << 2 | SPLITS.index(split)

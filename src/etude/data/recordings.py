@@ -242,6 +242,13 @@ class Recordings:
             "won": np.full(len(frames), np.any(table.get(self.config.success_key, 0) > 0)),
         }
 
+    def longest(self) -> int:
+        """Return the steps of the longest episode that is trained on, or else of any."""
+        episodes = self.splits["train"] or self.splits["test"]
+        most = max(self.dataset.lengths[episode] for episode in episodes)
+        longest = (episode for episode in episodes if self.dataset.lengths[episode] == most)
+        return most - all(_has_closing_frame(self._table(episode)) for episode in longest)
+
     def require_flags(self) -> None:
         self._require(self.config.success_key, "RECAP")
 

@@ -23,13 +23,16 @@ class Stream:
 
     An epoch shuffles pieces of episodes into blocks that fit the buffer, and then each block.
     With a `stride`, an example also has the observation `later`, which is `offset` frames on.
+    A piece is read with that many frames after it, and with `before` frames ahead of it.
     """
 
-    def __init__(self, recordings: Recordings, horizon: int, seed: int, stride: int = 0) -> None:
+    def __init__(
+        self, recordings: Recordings, horizon: int, seed: int, stride: int = 0, before: int = 0
+    ) -> None:
         self.recordings, self.horizon, self._key = recordings, horizon, seeds.key(seed, "data")
-        self.frames, self.stride = recordings.frames("train"), stride
+        self.frames, self.stride, self.before = recordings.frames("train"), stride, before
         row = recordings.frame_bytes + 4 * horizon * recordings.embodiment.action_size + 128
-        row += row * stride // _PIECE  # a piece is read with the frames after it
+        row += row * (stride + before) // _PIECE
         # Joining the pieces of a block holds it twice for a moment.
         self.room = max(_PIECE, recordings.config.buffer_mb * 2**20 // (2 * row))
         episodes = recordings.splits["train"]
@@ -59,19 +62,22 @@ class Stream:
             for piece in np.sort(pieces).tolist():
                 episode, start, stop = self._pieces[piece].tolist()
                 end = min(stop + self.stride, self.recordings.dataset.lengths[episode])
-                part = self.recordings.read(episode, start, end, self.horizon)
-                part["frame"] = torch.arange(end - start) + self._first_frames[piece]
-                parts.append(part)
-                own.append(torch.arange(start, end) < stop)
+                read = torch.arange(first := max(0, start - self.before), end)
+                part = self.recordings.read(episode, first, end, self.horizon)
+                parts.append(part | {"frame": read - start + self._first_frames[piece]})
+                own.append((read >= start) & (read < stop))
             self._held = pieces, concat(parts), torch.cat(own).nonzero()[:, 0]
         return self._held[1:]
 
     def _examples(self, pieces: np.ndarray, chosen: np.ndarray, first: int) -> Batch:
         block, own = self._load(pieces)
-        batch: Batch = select(block, rows := own[torch.from_numpy(chosen)])
-        batch["key"] = torch.from_numpy(seeds.keys(self._key, first + np.arange(len(rows))))
+        keys = torch.from_numpy(seeds.keys(self._key, first + np.arange(len(chosen))))
+        return self._drawn(block, own[torch.from_numpy(chosen)], keys) | {"key": keys}
+
+    def _drawn(self, block: Batch, rows: torch.Tensor, keys: torch.Tensor) -> Batch:
+        batch: Batch = select(block, rows)
         if self.stride:
-            batch["offset"] = draw_offsets(batch["following"], self.stride, Rng(batch["key"]))
+            batch["offset"] = draw_offsets(batch["following"], self.stride, Rng(keys))
             batch["later"] = select(block["obs"], rows + batch["offset"])
         return batch
 

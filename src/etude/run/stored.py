@@ -130,12 +130,19 @@ def open_stored(name: str | Path) -> Stored | None:
         return Stored(path, card)
     if found := find_checkpoint(path, ledgers=False):
         return Stored(found[0], found[1]["card"], found[1]["backend"]["models"]["policy"])
-    if path.is_dir() and not (path / "config.json").exists():
+    if path.is_dir() and not _is_published(path):
         raise InputError(
             f"{path} holds no model: there is no {CARD}, config.json or checkpoint in it. Give the "
             "folder of a run that has saved one."
         )
     return None
+
+
+def _is_published(folder: Path) -> bool:
+    from etude.policies.embodied.families import checkpoints
+
+    marks = ("config.json", "model_index.json", "vae/config.json")
+    return any((folder / mark).exists() for mark in marks) or bool(checkpoints.stated_keys(folder))
 
 
 def require_stored(name: str, key: str) -> Stored:

@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from etude.core import partition, timeline
+from etude.core import partition, registry, timeline
+from etude.core.config import Config
 from etude.core.embodiment import renamed
 from etude.core.errors import EtudeError, InputError, suggest
 from etude.envs.embodied.gym_scenes import GymScenes
@@ -22,8 +23,26 @@ from etude.envs.factory import EnvConfig, EnvMaker
 from etude.envs.simulators import adopted, is_simulator
 from etude.envs.workers import Worker
 
-TABLETOP = "tabletop"
+TABLETOP, IMAGINED = "tabletop", "world"
 _FRAMES = 40
+
+
+class WorldConfig(Config):
+    free = ("device", "batch_size")
+    added_keys = ("model", "data", "held_out", "keyframes", *free)
+
+    model: str | None = None
+    """For env.id=world: the run of a world model, which stands in for a simulator."""
+    data: str | None = None
+    """The LeRobot data set in whose frames its episodes start."""
+    held_out: NonNegativeInt | float = 0.1
+    """A share or a number of its episodes, in which only evaluations start."""
+    keyframes: float = Field(0.0, ge=0, le=1)
+    """The share of training episodes that start in any recorded frame, and not in a first one."""
+    device: str = "auto"
+    """Where the model runs."""
+    batch_size: PositiveInt = 128
+    """The most episodes that it imagines at once."""
 
 
 class SceneConfig(EnvConfig):
@@ -31,7 +50,7 @@ class SceneConfig(EnvConfig):
     added_keys = (*EnvConfig.added_keys, "offload")
 
     id: str | None = None
-    """tabletop, SIMULATOR/TASK[,TASK...], a Gymnasium id, a registered name, or module:Class."""
+    """tabletop, world, SIMULATOR/TASK[,TASK...], a Gymnasium or registered id, or module:Class."""
     workers: int = Field(0, ge=0)
     """Processes that step them; 0 is this one."""
     engine: Literal["auto", "gymnasium"] = "auto"
@@ -40,10 +59,17 @@ class SceneConfig(EnvConfig):
     """New names of cameras, as {old: new}; null drops one."""
     offload: bool = False
     """End the simulator's process while the policy learns, which frees all its device memory."""
+    world: WorldConfig = WorldConfig()
+
+    def is_imagined(self, given: Any = None) -> bool:
+        return self.id == IMAGINED and given is None and not registry.is_registered("env", self.id)
 
 
 class SceneFactory:
     """It can be sent to another process."""
+
+    fingerprints: Mapping[str, str] = {}
+    """Of the files that it is made of."""
 
     def __init__(self, config: SceneConfig, given: Any = None) -> None:
         self.config, self.id = config, config.id or ""
@@ -101,7 +127,7 @@ class SceneFactory:
         """Replay episodes from their seeds and tasks. Return [T, N, H, W, 3], or why not."""
         build = functools.partial(self.scenes, len(starts), render=True)
         try:
-            if self.id == TABLETOP or self._own:
+            if self.id == TABLETOP or self._own or self.config.is_imagined(self._gym):
                 return build().film(starts, actions)
             # Without a working OpenGL, simulators end the process instead of raising an exception.
             with contextlib.closing(Worker(build, draws=True)) as worker:
@@ -136,6 +162,10 @@ class Served:
     def film(self, starts: list[tuple[int, int]], actions: list[np.ndarray]) -> np.ndarray:
         scenes, lengths = self.scenes, np.array(list(map(len, actions)))
         scenes.reset(everyone := np.arange(len(starts)), *np.array(starts).T)
+        times = np.arange(lengths.max())
+        scenes.foresee(
+            everyone, np.stack([some[times.clip(max=len(some) - 1)] for some in actions])
+        )
         frames, stride = [scenes.draw(everyone)], -(-lengths.max() // _FRAMES)
         for time in range(lengths.max()):
             rows = everyone[lengths > time]

@@ -28,6 +28,8 @@ class World:
     tasks: list[str]
     has_expert: bool
     benchmark: Benchmark | None
+    has_reward: bool = True
+    """A video model has none, and needs a `reward.name`."""
 
 
 class Slots(Protocol):
@@ -63,6 +65,9 @@ class Scenes(ABC):
     def reset(self, rows: np.ndarray, seeds: np.ndarray, tasks: np.ndarray) -> None:
         """Start episodes. The same seed and task must give the same one, in any slot."""
 
+    def foresee(self, rows: np.ndarray, chunks: np.ndarray) -> None:  # noqa: B027
+        """Learn of the [N, H, D] actions that `step` is about to be given, one by one."""
+
     @abstractmethod
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Stepped:
         """Return reward, terminated, truncated and success, which is NaN if the task has none."""
@@ -95,6 +100,7 @@ class Scenes(ABC):
         rewards, mask = np.zeros(chunks.shape[:2], np.float32), np.zeros(chunks.shape[:2], bool)
         terminated, truncated = np.zeros((2, len(rows)), bool)
         success, going = np.full(len(rows), np.nan, np.float32), np.arange(len(rows))
+        self.foresee(rows, chunks)
         for time in range(chunks.shape[1]):
             slots = rows[going]
             rewards[going, time], terminated[going], cut, won = self.step(

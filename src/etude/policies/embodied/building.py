@@ -26,6 +26,7 @@ def build(
     normalization: Normalization,
     origin: Origin,
     start: Mapping[str, Tensor] | None = None,
+    kind: type[EmbodiedPolicy] = EmbodiedPolicy,
 ) -> EmbodiedPolicy:
     """Return a policy, with its adapters and frozen parts.
 
@@ -33,7 +34,7 @@ def build(
         start: The weights, without adapters, of a policy that it starts from.
     """
     network = part(embodiment, config, origin)
-    policy = EmbodiedPolicy(network, embodiment, normalization, config)
+    policy = kind(network, embodiment, normalization, config)
     if start is not None:
         mine = store.weights(policy)
         wanted = {

@@ -118,7 +118,7 @@ class EmbodiedPolicy(Policy):
 
         A success classifier returns its probability instead, and a value model its value.
         """
-        arrays, single = _batched(obs, self.embodiment)
+        arrays, single = batched(obs, self.embodiment)
         device, count = self.action_scale.device, len(arrays["state"])
         tensors = tree_map(lambda x: torch.from_numpy(x).to(device), arrays)
         rng = None if deterministic else Rng(torch.randint(2**62, (count,)).to(device))
@@ -137,7 +137,7 @@ class EmbodiedPolicy(Policy):
         return self.network.blocks()
 
 
-def _batched(obs: Any, embodiment: Embodiment) -> tuple[Observation, bool]:
+def batched(obs: Any, embodiment: Embodiment) -> tuple[Observation, bool]:
     """Check a user's observation. Return it as a batch, and whether it was only one."""
     if not isinstance(obs, Mapping):
         obs = (

@@ -86,7 +86,7 @@ class Exploring(Driver):
 
 
 class Performing(Driver):
-    """Acts for an evaluation, on what `show` lets it see."""
+    """Acts for an evaluation, on what `show` lets it see. A `reward` also says what succeeds."""
 
     def __init__(
         self,
@@ -94,12 +94,20 @@ class Performing(Driver):
         embodiment: Embodiment,
         samples: bool,
         show: Callable[[Turn], Observation],
+        reward: SuccessReward | None = None,
     ) -> None:
         self.acting, self.embodiment, self.samples, self.show = acting, embodiment, samples, show
+        self.reward = reward
 
     def decide(self, turn: Turn) -> Batch:
         chunk = self.acting.act(as_tensors(self.show(turn)), turn.keys if self.samples else None)
         return {"executed": torch.from_numpy(self.embodiment.clip(chunk["chunk"].numpy()))}
+
+    def review(self, report: Report) -> Batch:
+        if self.reward is not None:
+            self.reward.rewrite(report)
+            report["success"] = report["rewards"].sum(1)
+        return {}
 
 
 class Stepping(Driver):

@@ -29,7 +29,7 @@ _FILMED, _READ = 9, 64
 
 
 def _acts(task: "EmbodiedTask") -> bool:
-    return task.factory is not None and not (task.classifies or task.rates)
+    return task.factory is not None and task.acts
 
 
 def episodes(task: "EmbodiedTask", split: Split) -> int:
@@ -134,7 +134,8 @@ def played(task: "EmbodiedTask", split: Split, count: int) -> Scores:
             numbers = [episode.start.number for episode in turn.episodes]
             return _ablated(turn.obs, config.ablate, lambda: shuffled[numbers])
 
-        driver = Performing(task.acting, world.embodiment, config.temperature > 0, show)
+        reward = None if world.has_reward else sources.success_reward(task)
+        driver = Performing(task.acting, world.embodiment, config.temperature > 0, show, reward)
         ended, turns = player.play(queued(starts), driver)
     successes = np.array([episode.success for episode in ended])
     ends = np.cumsum([episode.length for episode in ended])

@@ -76,8 +76,7 @@ def annotate(task: "EmbodiedTask", recordings: Recordings) -> dict[str, int]:
     if isinstance(config, Recap.Config):
         recordings.require_outcomes()
     recordings.annotate = recordings.outcomes
-    longest = max(int(recordings.outcomes(e)["steps"][0]) for e in recordings.splits["train"])
-    return {"algorithm.longest": longest} if config.longest == "auto" else {}
+    return {"algorithm.longest": recordings.longest()} if config.longest == "auto" else {}
 
 
 def _rated(task: "EmbodiedTask", episode: int, stride: int, drawn: bool) -> tuple[Outputs, Batch]:

@@ -8,12 +8,11 @@ from etude.core import partition, registry, seeds
 from etude.core.embodiment import require_match
 from etude.core.errors import InputError, suggest
 from etude.core.interfaces import GroupConfig, RolloutConfig
-from etude.data.stream import Stream
 from etude.envs.embodied.scenes import Slots, World
 from etude.envs.embodied.teleop import require_expert
 from etude.rewards.embodied import Chances, SuccessReward, SuccessRewardConfig, judged, one_by_one
 from etude.run.stored import require_stored
-from etude.run.tasks.embodied import lineage, rating
+from etude.run.tasks.embodied import lineage
 from etude.sources.embodied.drivers import Acting, Exploring, as_tensors
 from etude.sources.embodied.episodes import EpisodeSource, Groups, LabelSource, Lanes
 from etude.sources.embodied.frames import Examples, FrameSource
@@ -41,6 +40,9 @@ def require_coherent(task: "EmbodiedTask") -> None:
         ),
         f"{name} needs an environment. Set env.id, such as env.id=tabletop.": (
             not task.has_epochs and not recipe.env.id
+        ),
+        f"env.world.model is not asked, as env.id is {recipe.env.id}. Set env.id=world.": (
+            reinforces and recipe.env.world.model and recipe.env.id != "world"
         ),
         "algorithm.demo_coef weighs demonstrations. Set data.path to a LeRobot data set.": (
             mixes and not recipe.data.path
@@ -72,6 +74,14 @@ def require_coherent_reward(config: SuccessRewardConfig) -> None:
     if config.name == "classifier" and not config.model:
         raise InputError(
             "reward.name=classifier needs reward.model, a run of the recipe `classifier`."
+        )
+
+
+def require_reward(task: Any) -> None:
+    if not task.factory.world.has_reward and task.recipe.reward.name == "env":
+        raise InputError(
+            "This world model only draws, and gives no reward. Set reward.name=classifier with "
+            "reward.model, or a judge or a function of your own."
         )
 
 
@@ -140,8 +150,7 @@ def player(
 def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
     recipe, total, examples = task.recipe, task.units(), None
     if task.recordings and task.imitates:
-        stream = Stream(task.recordings, task.policy.horizon, recipe.seed, rating.stride(task))
-        examples = Examples(stream, task.acting)
+        examples = Examples(task.stream(), task.acting)
     if examples and task.has_epochs:
         return FrameSource(examples, algorithm.examples, units, total)
 

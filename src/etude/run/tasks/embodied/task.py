@@ -22,6 +22,7 @@ from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.data.labels import Labels
 from etude.data.recordings import Recordings
+from etude.data.stream import Stream
 from etude.envs.embodied.factory import SceneFactory
 from etude.envs.embodied.teleop import teleoperator
 from etude.policies.embodied import building
@@ -32,6 +33,7 @@ from etude.policies.embodied.raters import HEADS
 from etude.run.stored import CARD, Stored, open_stored, require_stored
 from etude.run.tasks.base import Task
 from etude.run.tasks.embodied import evaluation, lineage, rating, sources
+from etude.run.tasks.embodied.imagined import ImaginedFactory
 from etude.run.tasks.embodied.recipe import EmbodiedRecipe
 from etude.run.tasks.protocol import overlap
 from etude.sources.embodied.aggregate import Aggregate
@@ -65,6 +67,8 @@ class EmbodiedTask(Task):
         "opd": "etude.algorithms.opd:ChunkOPD",
     }
 
+    Policy: type[EmbodiedPolicy] = EmbodiedPolicy
+    frames_an_example = 1
     factory: Any = None
     """A `SceneFactory`, or one that stands in for it."""
     recordings: Recordings | None = None
@@ -98,6 +102,7 @@ class EmbodiedTask(Task):
         )
         self.classifies = getattr(recipe.policy, "head", None) == "success"
         self.rates = getattr(recipe.policy, "head", None) in HEADS
+        self.acts = not (self.classifies or self.rates)
         self.trained_by: dict[str, Any] = {}
         """The `algorithm` section of the stored model."""
 
@@ -113,6 +118,8 @@ class EmbodiedTask(Task):
             "data.path": recipe.data.path,
             "data.labels": recipe.data.labels,
             "policy.backbone": getattr(recipe.policy, "backbone", None),
+            "env.world.model": recipe.env.world.model,
+            "env.world.data": recipe.env.world.data,
         }
         if recipe.reward.name == "classifier":
             named["reward.model"] = recipe.reward.model
@@ -132,8 +139,9 @@ class EmbodiedTask(Task):
         recipe, settled = self.recipe, dict[str, Any]()
         if recipe.env.id:
             self.factory = self._factory()
+            sources.require_reward(self)
         if path := recipe.data.path:
-            needed = self.learns or self.classifies or self.rates or not self.factory
+            needed = self.learns or not (self.acts and self.factory)
             if needed or Path(path).expanduser().exists():
                 self.recordings = Recordings(recipe.data, stratified=self.classifies)
             else:
@@ -151,13 +159,21 @@ class EmbodiedTask(Task):
         return settled
 
     def _factory(self) -> Any:
-        return self.remote or SceneFactory(self.recipe.env, self.given.get("env"))
+        config, given = self.recipe.env, self.given.get("env")
+        if self.remote or not config.is_imagined(given):
+            return self.remote or SceneFactory(config, given)
+        return ImaginedFactory(config)
+
+    def stream(self) -> Stream:
+        assert self.recordings is not None
+        return Stream(self.recordings, self.policy.horizon, self.recipe.seed, rating.stride(self))
 
     def _sizes(self, recordings: Recordings) -> dict[str, int]:
         algorithm, epochs = self.recipe.algorithm, self.recipe.train.epochs
         frames, examples = recordings.frames("train"), algorithm.examples
         if examples == "auto":
-            fit = self.recipe.data.buffer_mb * 2**20 // (2 * recordings.frame_bytes)
+            size = self.frames_an_example * recordings.frame_bytes
+            fit = self.recipe.data.buffer_mb * 2**20 // (2 * size)
             examples = -(-frames // -(-frames // max(1, min(_EXAMPLES, fit))))
         sizes = {"algorithm.examples": max(examples, algorithm.minibatch_size)}
         return sizes | ({"train.steps": epochs * frames} if epochs else {})
@@ -223,7 +239,7 @@ class EmbodiedTask(Task):
     def _build(self, origin: Origin, start: Any = None) -> EmbodiedPolicy:
         facts, config = self.facts(), self.recipe.policy
         return building.build(
-            self.network, config, facts.embodiment, facts.normalization, origin, start
+            self.network, config, facts.embodiment, facts.normalization, origin, start, self.Policy
         )
 
     def _origin(self, *, weights: bool) -> Origin:
@@ -342,4 +358,6 @@ class EmbodiedTask(Task):
             found["the labelling"] = labels.fingerprint
         if self._start:
             found["the starting model"] = lineage.fingerprint(self._start)
+        if isinstance(self.factory, SceneFactory):
+            found |= self.factory.fingerprints
         return found | sources.reward_fingerprint(self.recipe.reward)

@@ -1,0 +1,1 @@
+"""World models: given some frames and a chunk of actions, they imagine the frames that follow."""
