@@ -56,7 +56,7 @@ class SingleBackend(Backend):
             trained = (m.module for m in self.declared.values() if m.role == "trained")
             policies = dict.fromkeys(m for m in (policy, *trained) if isinstance(m, Policy))
             for block in dict.fromkeys(block for each in policies for block in each.blocks()):
-                block.forward = functools.partial(_recomputed, block.forward)
+                recompute(block)
         if runtime.compile and (config.cpu_offload or config.micro_batch_tokens):
             say("The update runs uncompiled, because of backend.cpu_offload or micro_batch_tokens.")
             self.runtime = replace(runtime, compile=False)
@@ -189,7 +189,7 @@ class SingleBackend(Backend):
         moving = {id(p) for module in averaged for p in module.parameters()}
         return weights(self.policy, frozen=not moving.isdisjoint(map(id, self.policy.parameters())))
 
-    def published(self) -> dict[str, Tensor]:
+    def published(self) -> shards.Named:
         """Return this rank's part of what acting needs: the policy's weights that can change."""
         whole = [(n, x) for n, x in self._policy_weights().items() if not shards.is_sharded(x)]
         mine = partition.balanced([x.numel() for _, x in whole], self.ranks.size)[self.ranks.rank]
@@ -228,15 +228,23 @@ class SingleBackend(Backend):
             "fell_back": [name for name, step in self.steps.items() if step.fell_back],
         }
 
+    def _load_weights(self, stored: Mapping[str, Any]) -> None:
+        for name, tensors in self._weights().items():
+            copy_weights(tensors, stored.get(name, {}), f"The checkpoint's {name}")
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.version, self._minibatches_seen = state["version"], state["minibatches"]
-        for name, tensors in self._weights().items():
-            copy_weights(tensors, state["models"].get(name, {}), f"The checkpoint's {name}")
+        self._load_weights(state["models"])
         for name, step in self.steps.items():
             step.fell_back = name in state["fell_back"]
             if name in state["optimisers"]:
                 step.optimiser.load_state_dict(state["optimisers"][name])
         self.algorithm.state.update(to_device(state["algorithm"], self.runtime.device))
+
+
+def recompute(block: nn.Module) -> None:
+    """Have a block make its activations again in the backward pass, instead of keeping them."""
+    block.forward = functools.partial(_recomputed, block.forward)
 
 
 def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:

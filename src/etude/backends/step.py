@@ -41,14 +41,16 @@ class Step:
         self.runtime, self.micro_batch_size = backend.runtime, backend.config.micro_batch_size
         if not self._parameters():
             raise InputError(f"The update '{name}' has no parameter to train. Check policy.freeze.")
-        self.optimiser = Adam(
-            self._parameters(), self.algorithm.config, backend.ranks, backend.config.cpu_offload
-        )
+        self.optimiser = self._build_optimiser()
         self.fell_back = False
         self._graphs: dict[int, Graph] = {}  # by minibatch size, as the last may be smaller
         self._bound: set[int] = set()
         self._names: list[str] = []
         self._results: list[Any] = []
+
+    def _build_optimiser(self) -> Adam:
+        offload = self.ctx.config.cpu_offload
+        return Adam(self._parameters(), self.algorithm.config, self.ctx.ranks, offload)
 
     def _parameters(self) -> dict[str, Tensor]:
         trained = nn.ModuleDict({name: self.models[name] for name in self.update.trains})
@@ -110,8 +112,13 @@ class Step:
         return minibatch
 
     def _terms(self, part: Batch) -> Outputs:
+        return self._weighted(self._outputs(part), part)
+
+    def _outputs(self, part: Batch) -> Outputs:
         with self.runtime.autocast():
-            outputs = self.update.forward(self.ctx.models, part)
+            return self.update.forward(self.ctx.models, part)
+
+    def _weighted(self, outputs: Outputs, part: Batch) -> Outputs:
         result = self.update.loss(outputs, part)
         terms = result if isinstance(result, dict) else {"loss": result}
         if not isinstance(terms.get("loss"), Tensor):

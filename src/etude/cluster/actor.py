@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from etude.cluster.host import Seat
 from etude.cluster.rollout import Facts, RemoteRollouts, fetched
 from etude.core import devices, partition, shards, store, timeline
 from etude.core.errors import InputError
-from etude.core.ranks import Ranks
+from etude.core.ranks import PATIENCE, Ranks
 from etude.core.scores import Scores
 from etude.run import resume
 from etude.run.learner import Learner
@@ -39,8 +38,7 @@ def _form_group(seat: Seat, size: int, device: torch.device) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if (named or address == "127.0.0.1") and (variable := devices.of_device(device).interface):
         os.environ.setdefault(variable, str(interface))
-    # A lost rank is noticed by the driver, so this need only outlast the longest evaluation.
-    timeout = timedelta(days=1)
+    timeout = PATIENCE
     rendezvous: dist.Store
     if address == "127.0.0.1":  # a TCPStore would ask a name server who its clients are
         path = Path(scratch(), f"{seat.board._actor_id.hex()}-{seat.generation}")
@@ -70,7 +68,7 @@ class ActorRank(Learner):
         self.facts = Facts(**shards.from_wire(seat.read("facts")))
         job.task.adopt(self.facts.task)
         job.settle(self.facts.settled)
-        cleanup.enter_context(job.running(hollow=job.recipe.backend.name == "fsdp"))
+        cleanup.enter_context(job.running(hollow=job.recipe.backend.sharded))
         if size > 1:
             _form_group(seat, size, job.runtime.device)
         torch.set_rng_state(self.facts.generator)
@@ -81,7 +79,7 @@ class ActorRank(Learner):
         mine = {
             units: RemoteRollouts(self.seat, rank)
             for rank, units in enumerate(partition.evenly(range(self.task.units()), count))
-            if rank * ranks.size // count == ranks.rank
+            if rank * self.peers.size // count == self.peers.rank and not self.fellows.rank
         }
         if self.sharded:  # the buffers now, as the algorithm is about to copy the policy
             first = (

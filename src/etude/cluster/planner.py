@@ -44,7 +44,10 @@ def layouts(job: Job, profile: Profile, slots: int) -> Iterator[Layout]:
     """Yield the placements that can run, less those that another must beat."""
     backend, units = job.recipe.backend.name, profile.units
     widest = min(slots, units)
-    actors = {"single": [1], "fsdp": [widest]}.get(backend) or _counts(widest)
+    each, experts = job.recipe.backend.ranks_per_copy, job.recipe.backend.expert_parallel
+    copies = max(1, min(slots // each, units) // experts) * experts
+    actors = {"single": [1], "fsdp": [widest], "megatron": [copies * each]}.get(backend)
+    actors = actors or _counts(widest)
     workers = _counts(widest) if profile.divisible else [1]
     for actor, rollout in itertools.product(actors, workers):
         rest = slots - rollout

@@ -72,7 +72,7 @@ class RolloutWorker:
         units = partition.evenly(range(task.units()), sizes["rollout"])[seat.rank]
         self.rollouts = Rollouts(task, units, seat.brief.offload)
         self._outbox = files.Outbox()
-        if seat.rank == 0 and job.recipe.backend.name == "fsdp":
+        if seat.rank == 0 and job.recipe.backend.sharded:
             # Ranks that restart need them again, if only for their reference models.
             buckets = shards.buckets(store.weights(job.policy), job.recipe.cluster.bucket_bytes)
             self._initial = list(map(ray.put, buckets))

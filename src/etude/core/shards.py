@@ -1,34 +1,60 @@
 """Tensors whose rows are spread over ranks or files, and how rows travel between processes."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.core.partition import overlap
 
 
+class Share(Tensor):
+    """Has the shape of a whole tensor, and the values of only some rows, or of none."""
+
+    start: int
+    rows: Tensor
+
+    @classmethod
+    def of(cls, shape: Sequence[int], start: int = 0, rows: Tensor | None = None) -> "Share":
+        share = torch.empty(shape, device="meta").as_subclass(cls)
+        share.start, share.rows = start, torch.empty(0, *shape[1:]) if rows is None else rows
+        return share
+
+
+class Elsewhere(nn.Parameter):
+    """Stands for a weight that the ranks keep in another form. All must `fetch` it together."""
+
+    fetch: Callable[[], Tensor]
+
+
 def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "to_local")  # a DTensor, whose module takes a second to import
+    # The second is a DTensor, whose module takes a second to import.
+    return isinstance(tensor, Share) or hasattr(tensor, "to_local")
 
 
 def local(tensor: Any) -> Tensor:
     """Return the rows that this process holds, in the same memory."""
+    if isinstance(tensor, Share):
+        return tensor.rows
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
     """Return every row. If the tensor is sharded, every rank must ask."""
+    if isinstance(tensor, Elsewhere):
+        return tensor.fetch()
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
 def held_rows(tensor: Any) -> range:
     if not is_sharded(tensor):
         return range(len(tensor) if tensor.ndim else 1)
+    if isinstance(tensor, Share):
+        return range(tensor.start, tensor.start + len(tensor.rows))
     mesh = tensor.device_mesh
     start = min(len(tensor), mesh.get_local_rank() * -(-len(tensor) // mesh.size()))
     return range(start, start + len(local(tensor)))
@@ -56,6 +82,13 @@ def gathered(stored: Tensor | Pieces) -> Tensor:
     if isinstance(stored, Tensor):
         return stored
     return torch.cat([rows for _, rows in sorted(stored.pieces, key=lambda piece: piece[0])])
+
+
+def stored_rows(stored: Tensor | Pieces, wanted: range) -> Tensor:
+    """Return some rows, and read no others."""
+    pieces = [(0, stored)] if isinstance(stored, Tensor) else stored.pieces
+    cut = [(at, x[max(0, wanted.start - at) : max(0, wanted.stop - at)]) for at, x in pieces]
+    return gathered(Pieces(stored.shape, cut))
 
 
 @dataclass(frozen=True)
@@ -101,11 +134,14 @@ Bucket = list[tuple[str, int, Wired]]
 """Pieces of weights: each has its tensor's name and its first row."""
 
 
-def buckets(tensors: Mapping[str, Tensor], size: int) -> Iterator[Bucket]:
+Named = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+
+def buckets(tensors: Named, size: int) -> Iterator[Bucket]:
     """Copy the rows that this process holds into buckets of at most `size` bytes, or one row."""
     bucket: Bucket = []
     filled = 0
-    for name, tensor in tensors.items():
+    for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
         rows, start = torch.atleast_1d(local(tensor)), held_rows(tensor).start
         for piece in rows.split(max(1, size * len(rows) // rows.nbytes)) if rows.numel() else ():
             if bucket and filled + piece.nbytes > size:

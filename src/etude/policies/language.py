@@ -105,6 +105,12 @@ class LanguagePolicy(Policy):
         if not separable:  # it does something else to its logits, and so must make them all
             inputs = padded(passage.sequences, action.device)
             states, head = self.model(**inputs).logits.flatten(0, 1), nn.Identity()
+        return self.scores(passage, states, places, head)
+
+    def scores(
+        self, passage: Passage, states: Tensor, places: Tensor, head: Callable[[Tensor], Tensor]
+    ) -> Outputs:
+        """Score the targets, each by the logits that `head` makes of its place in `states`."""
         pairs = torch.stack([places, passage.targets])
         (wanted, targets), copies = pairs.unique(dim=1, return_inverse=True)
         states = states.index_select(0, wanted)
@@ -139,11 +145,20 @@ class LanguagePolicy(Policy):
         self, sequences: Sequence[Tokens], starts: Sequence[int], images: Sequence[Images]
     ) -> tuple[Tree, dict[str, Any]]:
         """Return the tree of sequences whose prompts end at `starts`, and what its images add."""
-        album = self.sight and Album(self.sight, sequences, images)
-        rows = list(zip(album.sequences if album else sequences, starts, strict=True))
         device = self.model.get_input_embeddings().weight.device
-        tree = Tree([row[:n] for row, n in rows], [row[n:] for row, n in rows], device)
+        tree, album = self.tree(sequences, starts, images, device)
         return tree, album.inputs(self.model.base_model, tree) if album else {}
+
+    def tree(
+        self,
+        sequences: Sequence[Tokens],
+        starts: Sequence[int],
+        images: Sequence[Images],
+        device: torch.device,
+    ) -> tuple[Tree, Album | None]:
+        album = Album(self.sight, sequences, images) if self.sight else None
+        rows = list(zip(album.sequences if album else sequences, starts, strict=True))
+        return Tree([row[:n] for row, n in rows], [row[n:] for row, n in rows], device), album
 
     def predict(self, obs: Any, *, deterministic: bool = True) -> str:
         """Return the reply to text, to chat messages or to a row, prompted as in training."""

@@ -12,7 +12,7 @@ from etude.core.compiler import find_compiler
 from etude.core.config import Config, text_keys, validate
 from etude.core.console import say
 from etude.core.devices import Runtime, choose_device, explain_out_of_memory
-from etude.core.errors import InputError
+from etude.core.errors import InputError, require
 from etude.core.interfaces import Algorithm, EagerAlgorithm, Policy
 from etude.core.recipe import Draft
 from etude.core.rng import borrowed_globals, seed_globals
@@ -152,7 +152,8 @@ class Job:
                 "backend.name to ddp, fsdp or auto."
             )
         backend, name = self.recipe.backend, f"algorithm.name={self.recipe.algorithm.name}"
-        spread = ranks > 1 or backend.name in ("ddp", "fsdp")
+        self._require_layout_for(ranks)
+        spread = ranks > 1 or backend.name in ("ddp", "fsdp", "megatron")
         if issubclass(self.algorithm_class, EagerAlgorithm) and spread:
             raise InputError(
                 f"{name} takes its own optimiser steps, so its ranks would drift apart. Place one "
@@ -166,6 +167,37 @@ class Job:
                 f"{name} normalises by the statistics of a whole minibatch, in one pass. Place one "
                 "actor process with backend.name=single, and without micro-batches or activation "
                 "checkpointing. Or use sac with algorithm.critic_layer_norm=true."
+            )
+
+    def _require_layout_for(self, ranks: int) -> None:
+        backend = self.recipe.backend
+        needed = backend.ranks_per_copy * backend.expert_parallel
+        keys = "backend.tensor_parallel, pipeline_parallel and expert_parallel"
+        if backend.name != "megatron":
+            if needed > 1:
+                raise InputError(f"{keys} are for backend.name=megatron. Set that, or them to 1.")
+            return
+        require("megatron", "megatron")
+        from etude.run.tasks.language.task import LanguageTask
+
+        if not isinstance(self.task, LanguageTask):
+            raise InputError(
+                "backend.name=megatron splits the layers of a language model, which this recipe "
+                "does not train. Use fsdp."
+            )
+        if self.recipe.policy.lora:
+            raise InputError(
+                "Megatron's fused layers take no adapters. Set policy.lora=0, or backend.name=fsdp."
+            )
+        if backend.cpu_offload:
+            raise InputError(
+                "backend.name=megatron shares the optimiser out over the ranks, and can't keep it "
+                "on the host. Set backend.cpu_offload=false, or backend.name=fsdp."
+            )
+        if ranks % needed:
+            raise InputError(
+                f"{keys} multiply to {needed}, and the actor has {ranks} process(es). Place a "
+                f"multiple of that, such as cluster.component_placement.actor=0-{needed - 1}."
             )
 
     def choose_backend(self, ranks: int) -> None:

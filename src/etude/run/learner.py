@@ -21,6 +21,7 @@ from etude.run import resume
 from etude.run.fingerprint import code_fingerprints
 from etude.run.job import Job
 from etude.run.loop import Budget, Metrics, Position, train_loop
+from etude.run.relay import Relay
 from etude.run.rollouts import Rollouts
 from etude.run.stored import Checkpoints, save_model
 from etude.run.traces import TRACES
@@ -57,6 +58,10 @@ def backend_class(name: str, algorithm: Algorithm) -> type[SingleBackend]:
         from etude.backends.sharded import ShardedBackend
 
         return ShardedBackend
+    if name == "megatron":
+        from etude.backends.megatron.backend import MegatronBackend
+
+        return MegatronBackend
     return ParallelBackend if name == "ddp" else SingleBackend
 
 
@@ -64,27 +69,34 @@ class Learner:
     """Acts with the very policy that it trains, unless that is sharded or learns meanwhile.
 
     Then a copy acts, on a thread. `etude.cluster.actor` puts it in other processes instead.
+
+    Attributes:
+        fellows: The ranks that hold a model together with this one, and learn from the same rows.
+        peers: Those that hold the same part of a model, and learn from other rows.
     """
 
     def __init__(self, job: Job, cleanup: contextlib.ExitStack, ranks: Ranks | None = None) -> None:
         self.job, self.task, self.cleanup, self.ranks = job, job.task, cleanup, ranks or Ranks()
         recipe = job.recipe
-        self.sharded = recipe.backend.name == "fsdp"
+        self.sharded = recipe.backend.sharded
         if self.sharded and not dist.is_initialized():
             backend = devices.collectives(job.runtime.device)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             cleanup.callback(dist.destroy_process_group)
+        size = self.ranks.size
+        self.fellows = self.ranks.alike(lambda rank: recipe.backend.copy_of(rank, size))
+        self.peers = self.ranks.alike(lambda rank: recipe.backend.place_of(rank, size))
         self._latest: Path | None = None
         workers = self._workers()
         self.algorithm = job.build_algorithm()
         self.backend = backend_class(recipe.backend.name, self.algorithm)(
-            recipe.backend, self.algorithm, job.policy, job.runtime, recipe.seed, self.ranks
+            recipe.backend, self.algorithm, job.policy, job.runtime, recipe.seed, self.peers
         )
         self.feed = None if workers is None else self._feed(workers)
         collected: Source = self.feed or self.task.build_source(recipe.algorithm)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(collected.close)
-            self.source = self.task.layered(collected, self.ranks)
+            self.source = self.task.layered(collected, self.peers)
             on_failure.pop_all()
         cleanup.callback(self.source.close)
         if self.feed:
@@ -105,9 +117,8 @@ class Learner:
 
     def _feed(self, workers: dict[range, Worker]) -> Feed:
         task, staleness = self.task, self.job.recipe.train.max_staleness
-        return Feed(
-            workers, task.Source, task.units(), self.ranks, staleness, self._publish, self._waiting
-        )
+        shared = workers, task.Source, task.units(), self.peers, staleness
+        return Relay(self.fellows, *shared, self._publish, self._waiting)
 
     def _buckets(self) -> Iterator[shards.Bucket]:
         return shards.buckets(self.backend.published(), self.job.recipe.cluster.bucket_bytes)
@@ -161,9 +172,9 @@ class Learner:
         yield resume.find_start(folder, identity, self.job.recipe.train, fresh)
 
     def train(self, budget: Budget, position: Position) -> Iterator[Metrics]:
-        seed, rank = self.job.recipe.seed, self.ranks.rank
+        seed, rank = self.job.recipe.seed, self.peers.rank
         shown: list[dict[str, Any]] = []
-        if rank == 0:
+        if self.ranks.rank == 0:
             self.backend.on_prepared = lambda prepared: shown.extend(self.task.shown(prepared))
         loop = train_loop(
             self.source,

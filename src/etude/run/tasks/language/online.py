@@ -56,7 +56,7 @@ class OnlineTask(LanguageTask):
             "rollout.temperature=0 tries nothing new, so there is nothing to learn from. Raise it, "
             "or set serve.learn=false.": recipe.serve.learn and not recipe.rollout.temperature,
             "Serving takes one process. Leave out the cluster block, and set backend.name=auto.": (
-                recipe.cluster.enabled or recipe.backend.name in ("ddp", "fsdp")
+                recipe.cluster.enabled or recipe.backend.name in ("ddp", "fsdp", "megatron")
             ),
             "Feedback is learned from however late it comes. Set train.max_staleness=0.": (
                 recipe.train.max_staleness

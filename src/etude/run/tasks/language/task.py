@@ -98,6 +98,10 @@ class LanguageTask(Task):
         is_auto = self.has_epochs and algorithm.examples == "auto"
         return int(algorithm.minibatch_size) if is_auto else super().units()
 
+    def require_units_for(self, processes: dict[str, int]) -> None:
+        copies = processes["actor"] // self.recipe.backend.ranks_per_copy
+        super().require_units_for(processes | {"actor": copies})
+
     def read_files(self) -> Any:
         replies = self.has_epochs or self.recipe.eval.loss
         return prompts.load_splits(self.recipe.data, replies=replies)
