@@ -9,8 +9,9 @@ from support.embodied import Point, collect, train
 from support.runs import cli, metrics
 
 import etude
-from etude.core import registry
+from etude.core import registry, store
 from etude.core.embodiment import Embodiment, Normalization, pack_texts
+from etude.core.skeleton import without_weights
 from etude.policies.embodied.building import build
 from etude.policies.embodied.network import Origin
 
@@ -84,6 +85,22 @@ class Arm(Point):
 
     def expert(self):
         return np.float32([*super().expert()[:-1], np.sign(self.x)])
+
+
+def holds_up_as_on_a_cluster(name, checkpoint, **keys):
+    """It is built without weights, as for fsdp, and trains in bfloat16 with recomputed layers."""
+    family = registry.find("model", name, "policy.name")
+    whole = opened(name, checkpoint, lora=2, **keys)
+    with without_weights():
+        hollow = build(family, whole.config, ONE_EYE, whole.normalization, Origin(weights=False))
+    assert all(p.is_meta for p in hollow.parameters())
+    shapes = [{n: x.shape for n, x in store.weights(each).items()} for each in (whole, hollow)]
+    assert shapes[0] == shapes[1]
+    own = {f"policy.{key}": value for key, value in keys.items()}
+    own |= {"policy.name": name, "policy.model": str(checkpoint), "policy.gripper": "low_opens"}
+    own |= {"backend.precision": "bf16", "backend.activation_checkpointing": True}
+    train("vla-ppo", ARM | own | {"train.iterations": 1, "algorithm.epochs": 1})
+    assert 0 < metrics("run")[0]["grad_norm"] < np.inf
 
 
 def through_every_stage(checkpoint, keys, reinforcing):

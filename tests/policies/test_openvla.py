@@ -157,6 +157,14 @@ def test_written_statistics_are_read_as_they_were():
         np.testing.assert_allclose(getattr(again, name), getattr(scale, name), atol=1e-7)
 
 
+def test_a_recipe_does_not_quietly_change_what_a_model_was_trained_with(capsys):
+    openvla_conventions.write_notes(OpenVla.Config(), folder := prismatic())
+    with pytest.raises(etude.InputError, match=r"misread\. Set policy\.gripper=auto"):
+        opened("openvla", folder, gripper="low_opens")
+    openvla_conventions.require_as_trained(folder, OpenVla.Config(center_crop=False))
+    assert "policy.center_crop=True" in capsys.readouterr().err
+
+
 def test_the_last_words_are_the_bins_in_reverse():
     """Five edges make four bins, in the words 9 down to 5 of 12. Word 11 is padding."""
     head = ActionTokens((1, 4), bins=5, end=10, temperature=1.0, gripper=Gripper(0))

@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from etude.core import store
+from etude.core.console import warn
 from etude.core.embodiment import Embodiment, Normalization
 from etude.core.errors import DamagedError, InputError, suggest
 from etude.policies.embodied.families.base import FamilyConfig
@@ -16,13 +17,14 @@ from etude.policies.embodied.families.base import FamilyConfig
 STATISTICS = "dataset_statistics.json"
 _NOTES, _NOTES_FORMAT = "policy_keys.json", 1
 _BOUNDS = {"quantile": ("q01", "q99"), "min_max": ("min", "max")}
+_OPENINGS = {"low_opens": -1, "high_opens": 1}
 _EPSILON = 1e-8  # what upstream adds to a range
 Scaling = tuple[list[float], list[float]]
 
 
 class ConventionConfig(FamilyConfig):
     noted: ClassVar[tuple[str, ...]] = ("name", "gripper", "cameras")
-    """The keys for which upstream's layout has no place, and which an export keeps beside it."""
+    """The keys for which upstream's layout has no place, and which Etude notes beside it."""
 
     normalize: Literal["auto", "quantile", "min_max"] = "auto"
     """Which statistics scale states and actions to [-1, 1]. auto follows the family."""
@@ -37,7 +39,7 @@ class ConventionConfig(FamilyConfig):
     @property
     def opening(self) -> int:
         """The robot's action that opens its gripper, or 0 if the model's is passed on."""
-        return {"low_opens": -1, "high_opens": 1}.get(self.gripper, 0)
+        return _OPENINGS.get(self.gripper, 0)
 
 
 class ExploringConfig(ConventionConfig):
@@ -68,7 +70,7 @@ def chosen_statistics(known: Mapping[str, Any], config: ConventionConfig) -> Map
     if key is None and len(known) == 1:
         return next(iter(known.values()))
     for name in (key, f"{key}_no_noops"):  # as upstream's evaluation on LIBERO has it
-        if name in known:
+        if name is not None and name in known:
             return known[name]
     problem = f"no statistics for '{key}'" if key else "the statistics of several data sets"
     raise InputError(
@@ -142,11 +144,22 @@ def write_notes(config: ConventionConfig, folder: Path) -> None:
 
 
 def read_notes(folder: Path, config: type[ConventionConfig] = ConventionConfig) -> dict[str, Any]:
-    """Return the keys of an export, or nothing for a checkpoint that upstream wrote."""
+    """Return nothing for a checkpoint that upstream wrote."""
     if not (folder / _NOTES).is_file():
         return {}
     keys = store.read_manifest(folder / _NOTES, _NOTES_FORMAT).get("keys", {})
     return {key: keys[key] for key in config.noted if key in keys}
+
+
+def require_as_trained(folder: Path, config: ConventionConfig) -> None:
+    """A recipe's keys come before those of Etude's model, whose weights then mean other things."""
+    for key, was in read_notes(folder, type(config)).items():
+        if key == "name" or was == (now := getattr(config, key)):
+            continue
+        differs = f"{folder} was trained with policy.{key}={was}, and this recipe has {now}."
+        if key == "gripper" and (was in _OPENINGS) != (now in _OPENINGS):
+            raise InputError(f"{differs} Its gripper would be misread. Set policy.gripper={was}.")
+        warn(differs)
 
 
 def part_of(weights: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:

@@ -88,6 +88,7 @@ class Prismatic(Family):
         self.config: Any = config
         self.folder = self.source(config, origin)
         self.cameras = conventions.chosen_cameras(config, embodiment)
+        conventions.require_as_trained(self.folder, config)
         self.require_fit(embodiment)
         self.statistics = statistics(self.folder)
         self.settings = {name: checkpoints.read_json(self.folder / name) for name in _SETTINGS}
@@ -199,6 +200,7 @@ class Prismatic(Family):
             store.write_json(folder / name, settings)
         for name, content in self.vocabulary.items():
             (folder / name).write_bytes(content)
+        conventions.write_notes(self.config, folder)
 
     def export(self, weights: dict[str, Tensor], scale: Normalization, folder: Path) -> None:
         self.save_assets(folder)
@@ -209,4 +211,3 @@ class Prismatic(Family):
         checkpoints.write_tensors(
             conventions.part_of(weights, "model"), folder / "model.safetensors"
         )
-        conventions.write_notes(self.config, folder)

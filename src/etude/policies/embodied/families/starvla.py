@@ -73,6 +73,7 @@ class StarVla(Family):
         super().__init__()
         folder = self.source(config, origin)
         self.config, self.cameras = config, conventions.chosen_cameras(config, embodiment)
+        conventions.require_as_trained(folder, config)
         self.settings = starvla_files.settings(folder) or {"framework": {}}
         self.statistics = checkpoints.read_json(folder / conventions.STATISTICS)
         named = config.base_vlm or self.settings["framework"].get("qwenvl", {}).get("base_vlm")
@@ -162,9 +163,11 @@ class StarVla(Family):
     def _inputs(self, obs: Observation) -> Any:
         from PIL import Image
 
-        size = tuple(_data(self.settings).get("obs_image_size") or _IMAGE_SIZE)
+        width, height = _data(self.settings).get("obs_image_size") or _IMAGE_SIZE
         views = zip(*(obs["images"][name].cpu().numpy() for name in self.cameras), strict=True)
-        images = [[Image.fromarray(image).resize(size) for image in row] for row in views]
+        images = [
+            [Image.fromarray(image).resize((width, height)) for image in row] for row in views
+        ]
         distinct, index = unpack_texts(obs["instruction"].cpu().numpy())
         texts = [distinct[i] for i in index]
         if self.tells_state:
@@ -247,6 +250,7 @@ class StarVla(Family):
         store.write_json(folder / conventions.STATISTICS, self.statistics)
         self.backbone.model.config.save_pretrained(folder)
         self.backbone.processor.save_pretrained(folder)
+        conventions.write_notes(self.config, folder)
 
     def export(self, weights: dict[str, Tensor], scale: Normalization, folder: Path) -> None:
         self.save_assets(folder)
@@ -267,4 +271,3 @@ class StarVla(Family):
         )  # upstream wants both of a tied pair
         (folder / "final_model").mkdir()
         checkpoints.write_tensors(tensors, folder / "final_model" / "model.safetensors")
-        conventions.write_notes(self.config, folder)

@@ -82,15 +82,13 @@ def framework(stated: dict[str, Any], base: str) -> Any:
             f"The base model {base} can't be read ({first_line(error)}). Set policy.base_vlm to a "
             "folder or a hub name with its config and processor, such as Qwen/Qwen3-VL-4B-Instruct."
         ) from None
-    if sizes.model_type not in _BASES:
-        raise InputError(
-            f"The base model {base} is a '{sizes.model_type}'. Give Qwen2.5-VL or Qwen3-VL."
-        )
-    called, module, architecture = _BASES[sizes.model_type]
+    if (kind := type(sizes).model_type) not in _BASES:
+        raise InputError(f"The base model {base} is a '{kind}'. Give Qwen2.5-VL or Qwen3-VL.")
+    called, module, architecture = _BASES[kind]
     with transformers.modeling_utils.no_init_weights():
         model = getattr(transformers, architecture)._from_config(sizes, attn_implementation="sdpa")
     model.float().tie_weights()
-    given = {
+    given: dict[str, Any] = {
         loader: SimpleNamespace(from_pretrained=lambda *_, part=part, **__: part)
         for loader, part in ((architecture, model), ("AutoProcessor", processor))
     }
