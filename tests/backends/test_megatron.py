@@ -1,7 +1,10 @@
 """Real Megatron-Core, under each layout, computes what `transformers` and `single` compute."""
 
 import functools
+import os
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,7 +49,7 @@ VARIANTS = {
 }
 TRAINED = [(name, how, None) for name, how in CONVERTED] + [("llama", "data", None)]
 TRAINED += [("llama", how, v) for v in VARIANTS for how in ("tensor", "pipeline")]
-TRAINED += [("moonlight", "expert", v) for v in ("skipped", "recomputed", "critic")]
+TRAINED += [("moonlight", "expert", v) for v in ("skipped", "recomputed", "critic", "bf16")]
 TRAINED += [("qwen3", "tensor", "bf16"), ("qwen2.5-vl", "pipeline", "recomputed")]
 RESUMED = [
     ("llama", "tensor", "pipeline", "critic"),
@@ -218,3 +221,16 @@ def test_a_checkpoint_of_another_family_is_refused(folder, tmp_path):
 
 def test_two_passes_in_one_forward_are_refused_by_every_stage(on_two):
     assert ["must call evaluate() once" in message for message in on_two["twice"]] == [True, True]
+
+
+def test_an_agent_learns_from_a_servers_answers(folder, tmp_path, monkeypatch):
+    (package := tmp_path / "site/sglang").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    shutil.copy(Path(__file__).parents[1] / "support/fake_server.py", package / "launch_server.py")
+    monkeypatch.setenv("PYTHONPATH", str(package.parent), prepend=os.pathsep)
+    keys = {"rollout.engine": "sglang", "rollout.server.folder": "server"}
+    keys |= {"agent.name": "support.agents:twice"}
+    expected = learn("grpo", problem(folder, "llama", "single", "teacher")[1] | keys)
+    Path("routes.txt").unlink()
+    assert_same(learn("grpo", problem(folder, "llama", "data", "teacher")[1] | keys), expected)
+    assert Path("routes.txt").read_text().split().count("/update_weight_version") == 3

@@ -1,5 +1,6 @@
 """Stands in for Megatron-Bridge 0.4.0: its calls and defaults, over the real Megatron-Core."""
 
+import copy
 import importlib.machinery
 import types
 from dataclasses import dataclass
@@ -23,6 +24,11 @@ def _provider(base, config):
 
         def __post_init__(self):
             """It is checked only once the caller has changed it."""
+
+        def __deepcopy__(self, memo):
+            twin, groups = copy.copy(self), self._pg_collection
+            vars(twin).update(copy.deepcopy(vars(self), memo | {id(groups): groups}))
+            return twin
 
         def finalize(self):
             base.__post_init__(self)

@@ -22,6 +22,7 @@ from etude.core.recipe import read_recipe
 from etude.run.job import Job
 from etude.run.learner import Learner
 from etude.run.loop import Budget, Position
+from etude.run.traces import TRACES
 from support.language import ARCHITECTURES, save_tiny_vlm, tiny_model, tiny_tokenizer
 
 _V3 = {"q_lora_rank": 12, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
@@ -104,7 +105,7 @@ def learn(recipe, settings, ranks=None, *, load=None, save=None, **parts):
             if rank.ranks.rank == 0:
                 store.save_state(save, state | {"position": vars(position)})
             rank.ranks.gather(None)
-    return [line | {"elapsed_s": 0} for line in lines]
+    return [line | {"elapsed_s": 0, TRACES: 0} for line in lines]
 
 
 def converted(recipe, keys, ranks):

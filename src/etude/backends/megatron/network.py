@@ -107,6 +107,9 @@ def _match(network: Any, plan: Blueprint, device: torch.device) -> None:
             # Transformer Engine fuses these norms into the projections after them.
             if name.endswith(("q_layernorm", "kv_layernorm", "_up_proj")):
                 module.eps = eps
+    for layer in network.decoder.layers:  # or autocast would round the residual stream too
+        for branch in (layer.self_attention, layer.mlp):
+            branch.register_forward_hook(lambda _, __, out: (out[0].float(), out[1]))
     for router in (module for module in network.modules() if isinstance(module, Router)):
         router.forward = torch.autocast(device.type, enabled=False)(router.forward)
     for name, parameter in network.named_parameters():

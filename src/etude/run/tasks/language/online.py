@@ -56,7 +56,9 @@ class OnlineTask(LanguageTask):
             "rollout.temperature=0 tries nothing new, so there is nothing to learn from. Raise it, "
             "or set serve.learn=false.": recipe.serve.learn and not recipe.rollout.temperature,
             "Serving takes one process. Leave out the cluster block, and set backend.name=auto.": (
-                recipe.cluster.enabled or recipe.backend.name in ("ddp", "fsdp", "megatron")
+                recipe.cluster.enabled
+                or recipe.backend.name not in ("auto", "single")
+                or recipe.backend.ranks_per_copy > 1
             ),
             "Feedback is learned from however late it comes. Set train.max_staleness=0.": (
                 recipe.train.max_staleness
