@@ -47,3 +47,13 @@ def test_dagger_keeps_every_ranks_labels(demos):
     train("dagger", {"data.path": demos, "out": "here"})
     train("dagger", {"data.path": demos} | placed(2, actor="0-1"))
     assert_same_lines("run", "here")
+
+
+@pytest.mark.long
+def test_a_world_model_lives_where_env_is_placed(demos):
+    keys = {"data.path": demos, "policy.hidden": [8], "train.iterations": 2, "eval.video": False}
+    etude.train("world-model", keys | {"out": "world"})
+    inside = {"env.id": "world", "env.world.model": "world", "env.world.data": demos}
+    train("vla-ppo", inside | {"out": "here"})
+    train("vla-ppo", inside | HYBRID | {"backend.name": "ddp"})
+    assert_same_lines("run", "here")

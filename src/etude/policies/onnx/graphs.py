@@ -19,6 +19,7 @@ from etude.policies.embodied.steering import Refined
 from etude.policies.embodied.vla import Vla
 from etude.policies.onnx.pixels import ScaledPixels
 from etude.policies.onnx.words import HashedWords
+from etude.policies.worlds.model import CANNOT_ACT, WorldModel
 
 INSTRUCTION_BYTES = 256
 
@@ -54,6 +55,8 @@ class EmbodiedGraph(nn.Module):
 
     def __init__(self, policy: EmbodiedPolicy) -> None:
         super().__init__()
+        if isinstance(policy, WorldModel):
+            raise InputError(CANNOT_ACT)
         if not isinstance(policy.network, Vla) or policy.network.backbone.size:
             raise InputError(
                 "This policy has a language model, whose tokenizer and image processor have no "

@@ -20,7 +20,7 @@ from etude.policies.embodied.config import ChunkConfig
 from etude.policies.embodied.network import Network
 from etude.policies.embodied.policy import EmbodiedPolicy, batched
 
-_CANNOT_ACT = (
+CANNOT_ACT = (
     "This is a world model, and can't act. Use it as env.id=world env.world.model=RUN, and give a "
     "policy here."
 )
@@ -64,10 +64,10 @@ class Dynamics(Network):
         """Return the loss [B, chunk] on what did follow."""
 
     def perceive(self, obs: Observation) -> NoReturn:
-        raise InputError(_CANNOT_ACT)
+        raise InputError(CANNOT_ACT)
 
     def think(self, features: Any, obs: Observation) -> NoReturn:
-        raise InputError(_CANNOT_ACT)
+        raise InputError(CANNOT_ACT)
 
 
 class WorldModel(EmbodiedPolicy):

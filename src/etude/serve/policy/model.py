@@ -14,6 +14,7 @@ from etude.core.errors import InputError, NonFiniteError
 from etude.core.rng import Rng
 from etude.policies import contract
 from etude.policies.control import ControlPolicy
+from etude.policies.worlds.model import CANNOT_ACT, WorldModel
 from etude.run.load import placed
 from etude.serve.policy.requests import Request
 
@@ -37,6 +38,8 @@ class Model:
         job, card = placed(path, None, trust, device)
         if not isinstance(job.policy, contract.Deployable):
             raise InputError(f"{path} is a language model. Give a control or embodied policy.")
+        if isinstance(job.policy, WorldModel):
+            raise InputError(CANNOT_ACT)
         self.policy, self.runtime = job.policy, job.runtime
         self.small = sum(weights.numel() for weights in self.policy.parameters()) < _SMALL
         self.parts, self.facts = contract.parts(job.policy), contract.describe(job.policy, card)

@@ -10,7 +10,7 @@ from etude.core import registry, shards, store
 from etude.core.embodiment import Embodiment, Normalization, require_match
 from etude.core.errors import DamagedError, InputError
 from etude.core.recipe import Draft, escape
-from etude.policies.embodied import building
+from etude.policies.embodied import building, families
 from etude.policies.embodied.config import ChunkConfig
 from etude.policies.embodied.families import checkpoints
 from etude.policies.embodied.tokens import ParallelTokens
@@ -68,6 +68,8 @@ def inherit(draft: Draft, named: bool) -> None:
     if not model or all(f"policy.{key}" in draft.values for key in usual):
         return
     if (stored := open_stored(model)) is None:
+        if draft.lookup("policy.name") in registry.built_in("model", families.__name__):
+            model = checkpoints.locate(model)  # a hub name states its keys too
         for key, value in published_keys(model).items():
             draft.values.setdefault(f"policy.{key}", value)
         return

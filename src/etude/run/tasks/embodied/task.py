@@ -30,6 +30,7 @@ from etude.policies.embodied.config import ChunkConfig
 from etude.policies.embodied.network import Network, Origin
 from etude.policies.embodied.policy import EmbodiedPolicy
 from etude.policies.embodied.raters import HEADS
+from etude.policies.worlds.model import CANNOT_ACT, Dynamics
 from etude.run.stored import CARD, Stored, open_stored, require_stored
 from etude.run.tasks.base import Task
 from etude.run.tasks.embodied import evaluation, lineage, rating, sources
@@ -86,6 +87,8 @@ class EmbodiedTask(Task):
                 f"policy.name={recipe.policy.name} emits no chunks. Use vla, or a published "
                 "family such as pi0."
             )
+        if issubclass(policy_part, Dynamics) and self.Policy is EmbodiedPolicy:
+            raise InputError(CANNOT_ACT)
         self.network: type[Network] = policy_part
         algorithm = recipe.algorithm
         self.learns = type(algorithm) is not AlgorithmConfig
