@@ -52,10 +52,23 @@ def _options(
 
 
 @app.command()
-def train(recipe: RecipeName, settings: Settings = None, fresh: Fresh = False) -> None:
-    """Train a recipe. The same command resumes."""
+def train(
+    recipe: RecipeName,
+    settings: Settings = None,
+    fresh: Fresh = False,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Run the grid of key=a,b,c.")] = False,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Runs of a sweep at once.")] = None,
+    ray: Annotated[bool, typer.Option("--ray", help="Spread a sweep over Ray's nodes.")] = False,
+) -> None:
+    """Train a recipe, or a grid of its settings. The same command resumes."""
     from etude.run.stopping import OUT_OF_TIME
 
+    if sweep:
+        from etude.cli.sweep import run
+
+        raise typer.Exit(run.sweep(recipe, settings or [], fresh, jobs, ray))
+    if jobs or ray:
+        raise InputError("--jobs and --ray go with --sweep. For one run, give a cluster block.")
     if not etude.train(recipe, _overrides(settings), fresh=fresh).finished:
         raise typer.Exit(OUT_OF_TIME)
 
@@ -174,8 +187,17 @@ def plan(
 
 
 @app.command()
-def recipes(name: Annotated[str | None, typer.Argument(help="A recipe to print.")] = None) -> None:
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="A recipe to print.")] = None,
+    from_rlinf: Annotated[Path | None, typer.Option(help="A YAML of RLinf to convert.")] = None,
+) -> None:
     """List the shipped recipes, or print one with every key explained."""
+    if from_rlinf:
+        if name:
+            raise InputError("--from-rlinf takes one file, and no recipe's name. Remove that.")
+        from etude.cli.rlinf import convert
+
+        return show(convert(from_rlinf))
     from etude.cli.recipes import explain, listing
 
     show(listing() if name is None else explain(name))
@@ -183,15 +205,20 @@ def recipes(name: Annotated[str | None, typer.Argument(help="A recipe to print."
 
 @app.command()
 def plot(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders.")],
+    runs: Annotated[list[Path], typer.Argument(help="Folders of runs or sweeps.")],
     metric: Annotated[list[str] | None, typer.Option(help="What to draw; may be repeated.")] = None,
-    to: Annotated[Path | None, typer.Option(help="The picture to write.")] = None,
+    x: Annotated[str, typer.Option("--x", help="Against what, such as elapsed_s.")] = "steps",
+    group: Annotated[
+        list[str] | None, typer.Option(help="Average by a key; else over seeds.")
+    ] = None,
+    smooth: Annotated[int, typer.Option(min=1, help="Average this many iterations.")] = 1,
+    to: Annotated[Path | None, typer.Option(help="A PNG, PDF, SVG or CSV file.")] = None,
 ) -> None:
-    """Draw learning curves: one run's into its folder, several into ./curves.png."""
+    """Draw learning curves: one folder's into it, several into ./curves.png."""
     from etude.run.plots import plot
 
     to = to or (runs[0] if len(runs) == 1 else Path()) / "curves.png"
-    plot(runs, to, metric or ())
+    plot(runs, to, metric or (), x, group or (), smooth)
     show(f"Wrote {to}")
 
 

@@ -1,20 +1,21 @@
-"""Learning curves from metrics.jsonl."""
+"""Draws learning curves, or writes their numbers."""
 
-from collections.abc import Sequence
+import csv
+import functools
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from etude.core.errors import InputError, first_line, suggest
+from etude.run import curves
 from etude.run.folder import iterate_metrics
 
 _USUAL = ("reward", "success", "loss", "entropy")
-
-
-def read_series(run: Path, metric: str) -> np.ndarray:
-    """Return [points, 2]: the steps and the value, wherever the metric is a number."""
-    lines = (m for m in iterate_metrics(run) if isinstance(m.get(metric), int | float))
-    return np.fromiter(((m["steps"], m[metric]) for m in lines), np.dtype((float, 2)))
+_FORMATS = (".png", ".pdf", ".svg", ".csv")
+Groups = dict[str, list[Path]]
+Curve = Callable[..., np.ndarray]
 
 
 def _thinned(series: np.ndarray, most: int) -> np.ndarray:
@@ -23,49 +24,77 @@ def _thinned(series: np.ndarray, most: int) -> np.ndarray:
 
 def sparkline(run: Path) -> str:
     """Return the training reward as one line of text."""
-    if not len(series := read_series(run, "reward")):
+    if not len(series := curves.read_series(run, "reward")):
         return ""
     values = _thinned(series, 40)[:, 1]
     levels = np.round(7 * (values - values.min()) / (np.ptp(values) or 1)).astype(int)
     return "".join("▁▂▃▄▅▆▇█"[level] for level in levels)
 
 
-def plot(runs: Sequence[Path], to: Path, metrics: Sequence[str] = ()) -> None:
-    """Draw a panel for each metric, with a line for each run and its validation as dots."""
-    from matplotlib.figure import Figure
-
-    known: set[str] = set()
-    for run in runs:
-        if not (names := {name for line in iterate_metrics(run) for name in line}):
-            raise InputError(f"{run} has no lines in a metrics.jsonl. Give the folder of a run.")
-        known |= names
-    for metric in set(metrics) - known:
+def plot(
+    folders: Sequence[Path],
+    to: Path,
+    metrics: Sequence[str] = (),
+    x: str = "steps",
+    group: Sequence[str] = (),
+    smooth: int = 1,
+) -> None:
+    """Write a panel for each metric, with a line for each group of runs."""
+    if to.suffix.lower() not in _FORMATS:
+        raise InputError(f"Can't write {to}. Let --to end in one of {', '.join(_FORMATS)}.")
+    runs = curves.find_runs(folders)
+    known = {name for run in runs for line in iterate_metrics(run) for name in line}
+    for metric in {*metrics, x} - known:
         raise InputError(f"No run has the metric '{metric}'. {suggest(metric, known)}")
     shown = list(metrics) or [metric for metric in _USUAL if metric in known] or ["elapsed_s"]
-    columns = min(2, len(shown))
-    rows = -(-len(shown) // columns)
+    write = _tabulate if to.suffix.lower() == ".csv" else _draw
+    curve = functools.partial(curves.curve, x=x, window=smooth)
+    try:
+        write(curves.grouped(runs, group), shown, x, curve, to)
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise InputError(f"Can't write {to} ({first_line(error)}). Choose another --to.") from None
+
+
+def _cell(text: str) -> str:
+    """A spreadsheet would take these for the start of a formula."""
+    return f"'{text}" if text.lstrip()[:1] in ("=", "+", "-", "@") else text
+
+
+def _tabulate(groups: Groups, metrics: list[str], x: str, curve: Curve, to: Path) -> None:
+    with to.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["group", "metric", _cell(x), "mean", "low", "high", "runs"])
+        for label, runs in groups.items():
+            for metric in metrics:
+                for row in curve(runs, metric).tolist():
+                    numbers = ("" if math.isnan(value) else f"{value:.12g}" for value in row)
+                    table.writerow([_cell(label), _cell(metric), *numbers])
+
+
+def _draw(groups: Groups, metrics: list[str], x: str, curve: Curve, to: Path) -> None:
+    from matplotlib.figure import Figure
+
+    columns = min(2, len(metrics))
+    rows = -(-len(metrics) // columns)
     figure = Figure(figsize=(5.5 * columns, 3.4 * rows), layout="constrained")
     lines = {}
-    for number, metric in enumerate(shown, start=1):
-        axes = figure.add_subplot(rows, columns, number)
-        for index, run in enumerate(runs):
-            if len(series := read_series(run, metric)):
-                marker = "." if len(series) < 20 else ""
-                (lines[run],) = axes.plot(
-                    *_thinned(series, 200).T, f"C{index % 10}-", marker=marker
-                )
-            axes.plot(
-                *read_series(run, f"validation/{metric}").T, f"C{index % 10}o", fillstyle="none"
-            )
-        dots = " (circles: validation)" if f"validation/{metric}" in known else ""
-        axes.set_title(metric + dots, parse_math=False)
-        axes.set_xlabel("steps")
+    for number, metric in enumerate(metrics, start=1):
+        axes, title = figure.add_subplot(rows, columns, number), metric
+        for index, (label, runs) in enumerate(groups.items()):
+            colour = f"C{index % 10}"
+            if len(points := curve(runs, metric)):
+                at, mean, low, high, _ = _thinned(points, 200).T
+                name = f"{label} ({len(runs)} runs, 95%)" if len(runs) > 1 else label
+                (lines[name],) = axes.plot(at, mean, colour, marker="." if len(at) < 20 else "")
+                axes.fill_between(at, low, high, color=colour, alpha=0.15, linewidth=0)
+            if len(points := curve(runs, f"validation/{metric}", window=1)):
+                axes.plot(*points.T[:2], f"{colour}o", fillstyle="none")
+                title = f"{metric} (circles: validation)"
+        axes.set_title(title, parse_math=False)
+        axes.set_xlabel(x, parse_math=False)
         axes.grid(alpha=0.3)
-    if len(runs) > 1:
+    if sum(map(len, groups.values())) > 1:
         legend = figure.legend(lines.values(), ["run"] * len(lines), loc="outside lower center")
-        for text, run in zip(legend.get_texts(), lines, strict=True):
-            text.set(text=str(run), parse_math=False)  # a name is text, even with _ or $ in it
-    try:
-        figure.savefig(to, dpi=110)
-    except (FileNotFoundError, IsADirectoryError, PermissionError, ValueError) as error:
-        raise InputError(f"Can't write {to} ({first_line(error)}). Choose another --to.") from None
+        for text, name in zip(legend.get_texts(), lines, strict=True):
+            text.set(text=name, parse_math=False)  # a name is text, even with _ or $ in it
+    figure.savefig(to, dpi=110)
