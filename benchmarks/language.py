@@ -130,7 +130,7 @@ def counting(keys: Keys, out: Path) -> Checks:
 
 
 def main() -> None:
-    parts = ["ppo", "dapo", "reinforce", "lora", "opd", "codes", "counting"]
+    parts = ["grpo", "ppo", "dapo", "reinforce", "lora", "opd", "codes", "counting"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1])

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -111,6 +112,19 @@ def test_real_robots():
 @pytest.mark.long
 def test_world_models():
     assert "still error" in run_page("docs/world-models.md")
+
+
+@pytest.mark.extras
+@pytest.mark.long
+def test_comparing_runs():
+    assert run_page("docs/comparing.md").count("over 2 seeds") == 2
+    assert "algorithm.lr=0.001" in Path("curves.csv").read_text()
+
+
+def test_every_row_that_learns_can_be_run_again():
+    rows = runpy.run_path(str(ROOT / "benchmarks/rerun.py"))["rows"]()
+    assert len(rows) == (ROOT / "docs/support.md").read_text().count("| learns |") - 1
+    assert all(commands for commands in rows.values())
 
 
 @pytest.mark.extras
