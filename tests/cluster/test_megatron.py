@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 from support.cluster import assert_agree, model, placed
 from support.language import picture, save_tiny_model, write_rows
@@ -73,7 +74,8 @@ def test_the_recipe_for_moonlight_runs_at_a_tiny_size():
 
 @pytest.mark.megatron
 def test_grpo_on_smollm2_in_two_stages(grpo):
-    grpo |= {"policy.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "algorithm.lr": 1e-6}
+    cached = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    grpo |= {"policy.model": str(Path(cached).parent), "algorithm.lr": 1e-6}
     grpo |= {"reward.name": "support.megatron_ranks:characters", "algorithm.prompts": 2}
     grpo |= {"train.iterations": 2, "eval.episodes": 0, "backend.micro_batch_size": 4}
     etude.train("grpo", grpo | {"out": "here"})

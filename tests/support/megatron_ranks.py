@@ -32,6 +32,7 @@ _LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_fa
 _LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 # Two groups of heads for each of two ranks, and heads that are not hidden_size / heads wide.
 _GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 4}
+_GROUPED |= {"pad_token_id": 40}  # the question mark, which every prompt has
 TEXT = [(7 * n * n + n) % 43 for n in range(40)]
 MODELS = {
     "llama": ("llama", _GROUPED | {"tie_word_embeddings": True, "rope_parameters": _LLAMA3}),

@@ -84,12 +84,20 @@ class Stage:
         embedded = self._embedded(tree, album)[:, None] if self.network.pre_process else None
         return self.network.decoder(embedded, reading), tree
 
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded = self.network.embedding.word_embeddings(tokens)
+        # `transformers` takes no gradient for the pad token, which may also end a chat's turns.
+        pad = self.plan.decoder.embed_tokens.padding_idx
+        return (
+            embedded if pad is None else embedded.where(tokens[:, None] != pad, embedded.detach())
+        )
+
     def _embedded(self, tree: Tree, album: Album | None) -> Tensor:
-        embed = self.network.embedding.word_embeddings
         if album is None:
-            return embed(tree.tokens)
+            return self._embed(tree.tokens)
         body = copy.copy(self.plan.body.model.base_model)
-        body._modules, body.get_input_embeddings = {"visual": self.network.visual}, lambda: embed
+        body._modules = {"visual": self.network.visual}
+        body.get_input_embeddings = lambda: self._embed
         return album.inputs(body, tree)["inputs_embeds"][0]
 
     def run(
