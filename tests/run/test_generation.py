@@ -274,9 +274,58 @@ def test_bad_keys_are_named(keys, changes, message):
         etude.train("flow-grpo", keys | changes)
 
 
+@pytest.mark.long
 def test_a_changed_text_encoder_is_noticed_on_resume(keys):
     keys |= {"policy.model": shutil.copytree(keys["policy.model"], "model"), "eval.episodes": 0}
     etude.train("nft", keys, callbacks=stop_after(1))
     _with_tensors("text_encoder", lambda t: t["text_projection.weight"].mul_(2))(Path("model"))
     with pytest.raises(InputError, match="the pipeline's text_encoder"):
         etude.train("nft", keys)
+
+
+@pytest.mark.long
+def test_flow_grpo_learns_from_stale_samples(keys):
+    keys |= {"train.max_staleness": 1, "train.iterations": 3, "eval.episodes": 0}
+    etude.train("flow-grpo", keys)
+    lines = metrics()
+    assert all(line["grad_norm"] > 0 for line in lines)
+    assert all(("over_cap" in line) == (line["max_staleness"] > 0) for line in lines)
+
+
+@pytest.mark.parametrize("trail", [0.0, 0.5])
+def test_nft_compares_with_the_weights_that_sampled(keys, trail):
+    keys |= {"algorithm.trail": trail, "algorithm.trail_ramp": 0.5, "eval.episodes": 0}
+    etude.train("nft", keys | {"algorithm.minibatch_size": None})
+    first, second = metrics()
+    assert first["drift"] < 1e-10 and second["kl"] > 1e-7
+    assert (second["drift"] > 1e-8) == (trail > 0)
+
+
+@pytest.mark.long
+def test_bfloat16_files_train_in_mixed_precision_with_recomputed_blocks(tiny):
+    keys = tiny.settings(tiny.saved(tiny.sd3().to(torch.bfloat16), "half"), "sd3")
+    keys |= {"backend.precision": "bf16", "backend.activation_checkpointing": True}
+    keys |= {"backend.micro_batch_size": 4, "eval.every": 1, "eval.temperature": 1}
+    etude.train("flow-grpo", keys | {"policy.lora": 0, "algorithm.lr": 1e-4})
+    assert metrics()[0]["grad_norm"] > 0 and Path("run/best/model_index.json").exists()
+    assert {x.dtype for x in tiny.trained_weights("run")["transformer"].values()} == {torch.float32}
+
+
+def test_the_tiny_pipelines_vae_passes_pixels_through():
+    from etude.policies.diffusion.tiny import tiny_sd3
+
+    family, pixels = tiny_sd3([]), torch.randint(256, (3, 8, 8, 3), dtype=torch.uint8)
+    with torch.no_grad():
+        assert torch.equal(family.decode(family.encode(pixels)), pixels)
+
+
+@pytest.mark.long
+def test_the_shipped_stages_and_the_page_run():
+    from test_docs import run_page
+
+    keys = {"stages.pretrain.train.steps": 2048, "stages.rl.train.iterations": 1}
+    stages = etude.train("nft-shapes", keys | {"eval.samples": 1, "out": "run"}).summary["stages"]
+    assert stages["pretrain"]["eval"]["loss"] < stages["pretrain"]["eval_before"]["loss"]
+    assert stages["rl"]["eval_before"]["reward"] == stages["pretrain"]["eval"]["reward"]
+    assert etude.load("run").predict(PROMPT).shape == (8, 8, 3)
+    assert "(8, 8, 3)" in run_page("docs/generation.md")

@@ -83,7 +83,7 @@ def settings(model, family):
         "algorithm.prompts": 2,
         "algorithm.group_size": 3,
         "algorithm.minibatch_size": 3,
-        "algorithm.lr": 1e-2,
+        "algorithm.lr": 3e-2,
         "backend.micro_batch_size": None,
         "eval.steps": 3,
         "eval.samples": 1,

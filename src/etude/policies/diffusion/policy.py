@@ -32,6 +32,8 @@ class DiffusionPolicy(Policy):
     """`sampler` is how it draws in training, and `showing` how it does to be looked at."""
 
     traceable = False
+    draws = True
+    """If not, as on a cluster's learners, its encoders and its VAE stay off the device."""
 
     def __init__(self, family: Family, sampler: SamplerConfig, showing: SamplerConfig) -> None:
         super().__init__()
@@ -73,7 +75,7 @@ class DiffusionPolicy(Policy):
 
     def to(self, *arguments: Any, **options: Any) -> Self:
         """Also move the encoders and the VAE, which are no part of what a backend sees."""
-        for part in self.family.parts(trained=False).values():
+        for part in self.family.parts(trained=False).values() if self.draws else ():
             part.to(*arguments, **options)
         return super().to(*arguments, **options)
 

@@ -126,6 +126,7 @@ class GenerationTask(Task):
             family.size(recipe.rollout)
         own = recipe.eval.model_dump(include={"steps", "guidance"}, exclude_none=True)
         policy = part(family, recipe.rollout, recipe.rollout.model_copy(update=own))
+        policy.draws = not self._adopted
         if merged:
             return policy
         if config.lora:
