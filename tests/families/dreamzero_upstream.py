@@ -55,16 +55,21 @@ class DreamZero:
 
     def prepare(self, patch):
         """Shrink what no config sizes, and leave out compiling, autocasting and CUDA's clocks."""
-        from groot.vla.model.dreamzero.modules import attention, wan2_1_submodule
+        from groot.vla.model.dreamzero.modules import attention, wan2_1_attention, wan2_1_submodule
         from groot.vla.model.dreamzero.modules import wan_video_image_encoder as clip
         from groot.vla.model.dreamzero.modules import wan_video_vae as vae
 
         sizes = {"image_size": 16, "patch_size": 1, "vision_layers": 1, "embed_dim": 8}
         small = functools.partial(clip.clip_xlm_roberta_vit_h_14, **sizes, vision_mlp_ratio=0.01)
         patch.setattr(clip, "clip_xlm_roberta_vit_h_14", small)
-        patch.setattr(vae, "VideoVAE_", functools.partial(vae.VideoVAE_, dim=4, num_res_blocks=1))
-        patch.setattr(wan2_1_submodule, "flash_attention", attention._sdpa_attention_fallback)
-        patch.setattr(vae, "VideoVAE38_", functools.partial(vae.VideoVAE38_, dec_dim=8))
+        exact = functools.partial(attention._sdpa_attention_fallback, dtype=torch.float32)
+        patch.setattr(wan2_1_submodule, "flash_attention", exact)
+        for made, keys in {
+            vae.VideoVAE_: {"dim": 4, "num_res_blocks": 1},
+            vae.VideoVAE38_: {"dec_dim": 8},
+            wan2_1_attention.AttentionModule: {"dtype": torch.float32},
+        }.items():
+            patch.setattr(made, "__init__", functools.partialmethod(made.__init__, **keys))
         patch.setenv("ATTENTION_BACKEND", "torch")
         patch.setattr(torch, "compile", lambda function=None, **_: function or (lambda f: f))
         patch.setattr(torch.cuda, "Event", lambda **_: mock.Mock(elapsed_time=lambda _: 0))

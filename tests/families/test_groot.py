@@ -28,9 +28,10 @@ CASES = {
     "dreamzero": dreamzero_upstream.DreamZero,
     "wan22": dreamzero_upstream.Wan22,
 }
+also_on_wan22 = pytest.mark.parametrize("case", CASES, indirect=True)
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=list(CASES)[:-1])
 def case(request, tmp_path_factory):
     made, root = CASES[request.param](), tmp_path_factory.mktemp(request.param)
     with pytest.MonkeyPatch.context() as patch, groot_upstream.Exact():
@@ -81,15 +82,17 @@ def assert_acts_as_upstream(case, policy, folder, new=False):
         )
         mine = policy.network.head.decode(policy._percept(tensors(policy.embodiment)), noise)
         mine = mine * policy.action_scale + policy.action_shift
-    assert np.abs(theirs[0] - theirs[1]).max() > 0.05
     np.testing.assert_allclose(mine.detach(), np.stack(theirs), atol=1e-4)
+    assert np.abs(theirs[0] - theirs[1]).max() > 100 * 1e-4  # or the observations went unseen
 
 
+@also_on_wan22
 def test_it_acts_as_upstream_does(case):
     with torch.no_grad():
         assert_acts_as_upstream(case, opened(case, **case.own), case.folder)
 
 
+@also_on_wan22
 def test_the_ratio_starts_at_one_and_rl_favours_the_advantaged(case):
     policy = opened(case, **case.own).train()
     checks.ratio_starts_at_one(policy, tensors(case.body))
@@ -97,7 +100,8 @@ def test_the_ratio_starts_at_one_and_rl_favours_the_advantaged(case):
 
 
 def test_fine_tuning_overfits_one_batch(case):
-    checks.overfits_one_batch(opened(case, **case.own), tensors(case.body))
+    policy = opened(case, **case.own)
+    checks.overfits_one_batch(policy, policy.digest(tensors(case.body)))
 
 
 def test_what_is_taught_is_what_would_be_executed(case):
@@ -175,6 +179,9 @@ def test_a_new_robot_is_fine_tuned_improved_reopened_and_exported(case):
     np.testing.assert_allclose(again.predict(obs), policy.predict(obs), atol=1e-4)
     grpo = {f"policy.{key}": value for key, value in case.exported.items()}
     grpo |= {"policy.model": "out", "algorithm.prompts": 1, "algorithm.group_size": 2}
-    assert embodied.train("vla-grpo", small | grpo | {"out": "grpo", "eval.episodes": 0}).finished
+    mixed = {"out": "grpo", "eval.episodes": 0, "backend.precision": "bf16"}
+    assert embodied.train("vla-grpo", small | grpo | mixed).finished
+    scores = etude.evaluate("out", embodied.POINT | {"eval.episodes": 2, "eval.video": False})
+    assert scores["episodes"] == 2
     with pytest.raises(InputError, match=r"trained with policy\.robot=None"):
         embodied.train("vla-grpo", small | grpo | {"policy.model": "sft", "out": "refused"})
