@@ -8,7 +8,8 @@ import torch
 from hypothesis import settings
 
 settings.register_profile("etude", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("etude")
+settings.register_profile("long", settings.get_profile("etude"), max_examples=600)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "etude"))
 gc.set_threshold(50_000)  # at the usual 700, the collector takes a fifth of the imports
 torch.set_num_threads(1)  # tests run side by side
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -19,6 +19,8 @@ from etude.core.tree import pick, tree_map
 # Of each set, the key that is given last holds.
 _SETS = (("train.steps", "train.iterations", "train.epochs"), ("data.path", "data.task"))
 _RIVALS = {key: [other for other in keys if other != key] for keys in _SETS for key in keys}
+# PyYAML lets out whatever int() and the like raise.
+_UNREADABLE = (yaml.YAMLError, OmegaConfBaseException, ValueError, LookupError, RecursionError)
 
 
 def shipped() -> dict[str, Path]:
@@ -137,7 +139,7 @@ def _read_typed(text: str, as_text: bool) -> Any:
         return None if text == "null" else str(text)
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except (yaml.YAMLError, OmegaConfBaseException):
+    except _UNREADABLE:
         return str(text)  # validation will say what the key wants instead
     return parsed["value"]
 
@@ -154,7 +156,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             f"{path}, line {line}: broken YAML ({error.problem}). Check the indentation (spaces, "
             "not tabs), and put quotes around text that holds ':', '{' or '#'."
         ) from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
+    except InputError:
+        raise
+    except _UNREADABLE as error:
         raise InputError(f"{path}: broken YAML ({first_line(error)}). Fix or quote it.") from None
     return settings
 
