@@ -70,8 +70,10 @@ def inherit(draft: Draft, named: bool) -> None:
     if (stored := open_stored(model)) is None:
         if draft.lookup("policy.name") in registry.built_in("model", families.__name__):
             model = checkpoints.locate(model)  # a hub name states its keys too
-        for key, value in published_keys(model).items():
-            draft.values.setdefault(f"policy.{key}", value)
+        stated = published_keys(model)
+        if draft.lookup("policy.name") in (None, stated.get("name")):  # or it is refused by name
+            for key, value in stated.items():
+                draft.values.setdefault(f"policy.{key}", value)
         return
     describe(stored)
     keys = stored.card["recipe"]["policy"]
