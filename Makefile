@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
 .PHONY: test-sims test-servers benchmark benchmark-cluster learning learning-vla learning-llm
 .PHONY: learning-off-policy learning-sims learning-robots test-robots test-families
-.PHONY: test-megatron learning-generation learning-worlds
+.PHONY: test-megatron learning-generation learning-worlds docs
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -123,6 +123,9 @@ test-families: $(FAMILIES:%=test-family-%)
 
 test-megatron: bytecode
 	tests/support/isolated $(BIN)/pytest -q -m megatron
+
+docs: .venv/has-dev
+	$(BIN)/mkdocs build
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

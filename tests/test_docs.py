@@ -16,7 +16,7 @@ from etude.core.recipe import read_recipe
 from etude.run.job import Job
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(
     r"^```(python|console|yaml|json)(?: title=\"(.+?)\")?\n(.*?)^```", re.MULTILINE | re.DOTALL
@@ -125,6 +125,30 @@ def test_every_row_that_learns_can_be_run_again():
     rows = runpy.run_path(str(ROOT / "benchmarks/rerun.py"))["rows"]()
     assert len(rows) == (ROOT / "docs/support.md").read_text().count("| learns |") - 1
     assert all(commands for commands in rows.values())
+
+
+@pytest.mark.extras
+def test_the_manual_builds_without_a_warning():
+    command = [
+        sys.executable,
+        "-m",
+        "mkdocs",
+        "build",
+        "-f",
+        ROOT / "mkdocs.yml",
+        "-d",
+        Path("site").resolve(),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "```" not in "".join(page.read_text() for page in Path("site").glob("own-*/index.html"))
+
+
+def test_the_page_of_keys_is_current_and_troubleshooting_names_real_ones():
+    page = (ROOT / "docs/keys.md").read_text()
+    assert page == runpy.run_path(str(ROOT / "docs/keys.py"))["page"](), "Run docs/keys.py"
+    named = re.findall(r"`(\w+\.\w+)[=`]", (ROOT / "docs/troubleshooting.md").read_text())
+    assert {key for key in named if f"`{key}`" not in page} == {"samples.md", "episode.gif"}
 
 
 @pytest.mark.extras

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from etude.core.config import Config
+from etude.core.config import Config, help_of
 from etude.core.recipe import escape, read_recipe, shipped, to_yaml
 
 
@@ -44,9 +44,7 @@ def _section(config: Config, values: dict[str, Any], indent: str) -> Iterator[st
 
 
 def _entry(cls: type[Config], key: str, value: object, indent: str) -> list[str]:
-    # A subclass that only changes a default keeps the help of its base.
-    owners = (base for base in cls.__mro__ if issubclass(base, Config) and key in base.model_fields)
-    text = next(filter(None, (base.model_fields[key].description for base in owners)), "")
+    text = help_of(cls, key)
     comment = textwrap.wrap(
         text, 100, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# "
     )

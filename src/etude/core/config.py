@@ -71,6 +71,15 @@ def fields(cls: type[Config], prefix: str = "") -> Iterator[tuple[str, FieldInfo
             yield prefix + name, field, cls.free == "all" or name in cls.free
 
 
+def help_of(cls: type[Config], key: str) -> str:
+    """A subclass that only changes a default keeps the help of its base."""
+    *sections, name = key.split(".")
+    for section in sections:
+        cls = cls.model_fields[section].annotation  # type: ignore[assignment]
+    owners = (c for c in cls.__mro__ if issubclass(c, Config) and name in c.model_fields)
+    return next(filter(None, (owner.model_fields[name].description for owner in owners)), "")
+
+
 def added_defaults(cls: type[Config], prefix: str = "") -> dict[str, Any]:
     found = {prefix + name: cls.model_fields[name].default for name in cls.added_keys}
     found |= {prefix + name: value for name, value in cls.earlier.items()}
