@@ -147,3 +147,18 @@ def test_the_demonstration_loss_is_added_to_the_objective(demos):
         row[mask].sum() / max(1, mask.sum()) for row, mask in zip(each, demo["mask"], strict=True)
     ]
     assert float(losses[1] - losses[0]) == pytest.approx(3 * torch.stack(means).mean().item(), 1e-4)
+
+
+def test_ppo_without_bootstrapping_and_with_episodes_that_weigh_the_same(rollouts):
+    episodes = EPISODES | {"truncated": [False, False, True]}
+    keys = {"bootstrap": "never", "average": "sequence", "logprob_level": "chunk"}
+    batch, _ = prepared(ChunkPPO, episodes, rollouts, gamma=0.5, **keys)
+    assert batch["return"][2] == 0.5 * 8 and batch["weight"].tolist() == [0.5, 0.5, 1]
+
+
+def test_a_chunks_value_is_clipped_around_that_of_its_first_action(rollouts):
+    keys = {"value_clip": 0.5, "gamma": 0.5, "logprob_level": "chunk"}
+    batch, _ = prepared(ChunkPPO, EPISODES, rollouts, **keys)
+    outputs = {"value": batch["return"][:, None].expand(3, 2), "entropy": torch.zeros(3)}
+    terms = ChunkPPO(ChunkPPO.Config(**keys)).loss(outputs | {"logprob": batch["logprob"]}, batch)
+    assert terms["value_loss"][1:].tolist() == [(4 - 3.5) ** 2, (8 - 5.5) ** 2]

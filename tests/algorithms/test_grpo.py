@@ -121,3 +121,23 @@ def test_it_learns(grpo):
     )
     assert result.summary["eval"]["reward"] > 5 > 1 > result.summary["eval_before"]["reward"]
     assert [line["steps"] for line in metrics()[:2]] == [12, 24]
+
+
+def test_advantages_are_whitened_over_the_batchs_tokens():
+    prepared = grpo_backend(normalize_advantage=True).prepare(batch((1, 1, 1, 0, 2, 1)), 0.0)
+    tokens = torch.tensor([0.0] * 7 + [-1] * 2 + [1] * 3 + [0] * 2)
+    expected = (tokens - tokens.mean()) / tokens.std(correction=0)
+    torch.testing.assert_close(prepared["advantage"][prepared["weight"] > 0], expected)
+    assert not prepared["skip"].any()  # the equal group is now below the mean
+
+
+def test_a_sequence_whose_mean_ratio_is_too_high_gives_no_gradient():
+    logprob = torch.tensor([[7.0, 2, 99], [7, 4, 1]]).log().requires_grad_()
+    weight = torch.tensor([[1.0, 1, 0], [1, 1, 0]])
+    minibatch = {"logprob": torch.zeros(2, 3), "advantage": -torch.ones(2), "weight": weight}
+    outputs = {"logprob": logprob, "entropy": weight}
+    terms = GRPO(GRPO.Config(max_ratio=5)).loss(
+        outputs, minibatch | {"single_step": torch.tensor(False)}
+    )
+    (found,) = torch.autograd.grad((terms["loss"] * weight).sum(), logprob)
+    torch.testing.assert_close(found, torch.tensor([[7.0, 2, 0], [0, 0, 0]]))

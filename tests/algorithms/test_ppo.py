@@ -107,3 +107,27 @@ def test_it_learns_from_offset_observations_and_from_pixels(env, best):
 def test_the_cartpole_recipe_reaches_its_mark():
     summary = etude.train("ppo-cartpole", {"eval.video": False}).summary
     assert summary["eval"]["reward"] >= 475 > 3 * summary["eval_before"]["reward"]
+
+
+@pytest.mark.parametrize(
+    ("bootstrap", "ends_by", "target"),
+    [("never", "truncated", 1), ("never", "terminated", 1), ("always", "terminated", 10)],
+)
+def test_bootstrapping_at_no_end_or_at_every_end(bootstrap, ends_by, target):
+    source, policy = rollouts(vector(lambda: Counter(1, ends_by)), length=3)
+    policy.network.critic = torch.nn.Linear(1, 1, bias=False)  # V(reset) = 0 and V(final) = 10
+    torch.nn.init.constant_(policy.network.critic.weight, 10)
+    ppo = PPO(PPO.Config(gamma=0.9, normalize_reward=False, bootstrap=bootstrap))
+    batch = backend_for(ppo, policy).prepare(source.collect(0), 0.0)
+    assert batch["return"].tolist() == pytest.approx([target] * 6)
+
+
+def test_the_clipped_huber_loss_of_the_critic_by_hand():
+    value = torch.tensor([0.25, 1.0, -1.0, 0.0], requires_grad=True)
+    zeros = dict.fromkeys(("logprob", "advantage", "value"), torch.zeros(4))
+    minibatch = zeros | {"return": torch.tensor([1.0, 1, 0.5, 5]), "weight": torch.ones(4)}
+    ppo = PPO(PPO.Config(value_clip=0.5, huber_delta=2))
+    loss = ppo.loss(zeros | {"value": value}, minibatch)["loss"]
+    # Inside the clip; past it towards the target; past it the other way; on the tangent.
+    assert loss.tolist() == [0.75**2 / 2, 0.5**2 / 2, 1.5**2 / 2, 2 * (5 - 2 / 2)]
+    assert torch.autograd.grad(loss.sum(), value)[0].tolist() == [-0.75, 0, -1.5, -2]

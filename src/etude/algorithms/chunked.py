@@ -51,6 +51,15 @@ def leveled(batch: Batch, config: Any, ctx: Context) -> Batch:
     return batch
 
 
+def by_episode(batch: Batch) -> Tensor:
+    """Return the weights with which each episode counts the same, however long it is."""
+    weight, last = batch["weight"], batch["last"]
+    episode = last.cumsum(0) - last.long()
+    entries = (weight > 0).reshape(len(last), -1).sum(1).float()
+    sizes = torch.zeros_like(entries).index_add_(0, episode, entries).clamp(min=1)
+    return weight / per_row(sizes[episode], weight)
+
+
 def forward(models: Mapping[str, Any], minibatch: Batch, config: Any) -> Outputs:
     outputs = dict(models["policy"].evaluate(minibatch["obs"], minibatch["action"]))
     for name in ("logprob", "entropy"):
@@ -78,6 +87,8 @@ def _with_demos(terms: Outputs, outputs: Outputs, config: Any) -> Outputs:
 
 class ChunkPPO(PPO):
     class Config(ChunkSettings, PPO.Config):
+        added_keys = (*PPO.Config.added_keys, "average")
+
         lr: float = Field(1e-4, ge=0)
         epochs: int = Field(2, ge=1)
         minibatch_size: int | None = Field(256, ge=1)
@@ -86,6 +97,9 @@ class ChunkPPO(PPO):
         normalize_reward: bool = False
         reward_level: Literal["chunk", "action"] = "chunk"
         """What has a reward, a value and an advantage of its own. Dimensions share an action's."""
+        bootstrap: Literal["time_limit", "never"] = "time_limit"
+        average: Literal["sequence", "token"] = "token"
+        """Whether each episode weighs the same (sequence), or each chunk (token)."""
 
         @model_validator(mode="after")
         def _has_a_ratio_for_each_advantage(self) -> Self:
@@ -106,7 +120,7 @@ class ChunkPPO(PPO):
             to_come = discounted_sum(discounted, ~batch["last"] * gamma**length)
             returns.update(to_come, batch["weight"], ctx)
             scale = returns.scale.clamp(max=100)  # all returns may be 0 at first
-        steps = {key: batch[key] for key in ("terminated", "last", "next_value")}
+        steps = {key: batch[key] for key in ("last", "next_value")} | self._ends(batch)
         if self.config.reward_level == "chunk":
             value = batch["value"][:, 0]
             steps |= {"reward": scale * discounted, "value": value, "discount": gamma**length}
@@ -118,8 +132,11 @@ class ChunkPPO(PPO):
         advantage = self.advantage(steps, self.config)
         if value.ndim == 2:
             advantage = torch.zeros_like(value).masked_scatter(mask, advantage)
-        batch |= {"advantage": advantage, "return": advantage + value}
-        return leveled(batch, self.config, ctx)
+        batch |= {"advantage": advantage, "value": value, "return": advantage + value}
+        batch = leveled(batch, self.config, ctx)
+        if self.config.average == "sequence":
+            batch["weight"] = by_episode(batch)
+        return batch
 
     def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
         if self.config.normalize_advantage:
@@ -138,7 +155,7 @@ class ChunkPPO(PPO):
         value = outputs["value"] if target.ndim == 2 else outputs["value"][:, 0]
         terms = with_terms(
             terms | {"policy_loss": terms["loss"]},
-            value_loss=(config.value_coef, (value - target).square()),
+            value_loss=(config.value_coef, self._value_error(value, minibatch)),
             entropy=(-config.entropy_coef, outputs["entropy"]),
         )
         return _with_demos(terms, outputs, config)
@@ -187,9 +204,7 @@ class ChunkGRPO(Anchored):
         batch["weight"] = batch["weight"] * kept[episode]
         batch = leveled(batch, config, ctx)
         if config.average == "sequence":
-            entries = (batch["weight"] > 0).reshape(len(last), -1).sum(1)
-            sizes = torch.zeros_like(total).index_add_(0, episode, entries.float()).clamp(min=1)
-            batch["weight"] = batch["weight"] / per_row(sizes[episode], batch["weight"])
+            batch["weight"] = by_episode(batch)
         batch["skip"] = ~kept[episode]
         if config.kl_coef:
             reference = ctx.score("reference", batch)["logprob"]

@@ -2,10 +2,10 @@
 
 from pydantic import field_validator
 
-from etude.algorithms.advantages import all_equal_in_group
+from etude.algorithms.advantages import all_equal_in_group, whiten_tokens
 from etude.algorithms.tokens import Average, SurrogateConfig, TokenAlgorithm, TokenConfig
 from etude.core import registry
-from etude.core.batch import Batch
+from etude.core.batch import Batch, per_row
 from etude.core.interfaces import Context
 
 _SURROGATES = ("clipped", "sequence", "sequence_mean")
@@ -31,8 +31,12 @@ class ComparingConfig(SurrogateConfig):
 
 class GRPO(TokenAlgorithm):
     class Config(TokenConfig, ComparingConfig):
+        added_keys = (*TokenConfig.added_keys, "normalize_advantage")
+
         name: str = "grpo"
         average: Average = "sequence"
+        normalize_advantage: bool = False
+        """Whiten the groups' advantages once more, over the batch's tokens."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -41,6 +45,10 @@ class GRPO(TokenAlgorithm):
     def estimate(self, batch: Batch, ctx: Context) -> Batch:
         batch["reward"] = batch["reward"] - batch["penalty"].sum(1)
         batch["advantage"] = self.advantage(batch, self.config)
+        if self.config.normalize_advantage:
+            weight = batch["weight"]
+            spread = per_row(batch["advantage"], weight).expand_as(weight)
+            batch["advantage"] = whiten_tokens(spread, weight, ctx)
         equal = all_equal_in_group(batch)
         ctx.log("equal_groups", ctx.sum(equal.float()) / ctx.sum(equal.new_ones(equal.shape)))
         if self.config.skip_equal_groups and self._loss_is_only_the_surrogate():

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from etude.core.batch import Batch, per_row
 from etude.core.errors import InputError
@@ -61,6 +62,25 @@ def _clipped(shift: Tensor, advantage: Tensor, config: Any) -> Outputs:
         "approx_kl": ratio - 1 - shift,
         "clip_fraction": (ratio != clipped).float(),
     }
+
+
+def value_error(
+    value: Tensor, minibatch: Batch, clip: float | None, huber_delta: float | None = None
+) -> Tensor:
+    """The critic's squared error. Beyond `huber_delta` it goes on along its tangent.
+
+    A value gains nothing by moving further than `clip` from that of sampling.
+    """
+
+    def cost(value: Tensor) -> Tensor:
+        if huber_delta:
+            return 2 * huber_loss(value, minibatch["return"], reduction="none", delta=huber_delta)
+        return (value - minibatch["return"]).square()
+
+    if not clip:
+        return cost(value)
+    old = minibatch["value"]
+    return cost(value).maximum(cost(value.clamp(old - clip, old + clip)))
 
 
 def decoupled(batch: Batch, proximal: Tensor, cap: float, ctx: Context) -> Batch:

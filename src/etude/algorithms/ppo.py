@@ -1,13 +1,13 @@
 """Proximal Policy Optimization (arXiv:1707.06347) for environment rollouts."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from etude.algorithms.advantages import discounted_sum, whiten, with_values
-from etude.algorithms.losses import as_terms, corrected, decoupled
+from etude.algorithms.losses import as_terms, corrected, decoupled, value_error
 from etude.core import registry
 from etude.core.batch import Batch
 from etude.core.interfaces import Algorithm, Context, Outputs, RolloutConfig
@@ -15,7 +15,10 @@ from etude.core.interfaces import Algorithm, Context, Outputs, RolloutConfig
 
 class PPO(Algorithm):
     class Config(RolloutConfig):
-        added_keys = ("importance_cap", "clip_high", "dual_clip")
+        added_keys: ClassVar[tuple[str, ...]] = (
+            *("importance_cap", "clip_high", "dual_clip"),
+            *("value_clip", "huber_delta", "bootstrap"),
+        )
 
         lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
         epochs: int = Field(10, ge=1)
@@ -32,6 +35,12 @@ class PPO(Algorithm):
         """The ratio beyond which a negative advantage costs no more; null sets none."""
         value_coef: float = Field(0.5, ge=0)
         """Weight of the critic's squared error."""
+        value_clip: float | None = Field(None, gt=0)
+        """How far a value may move from that of sampling and still gain; null sets no limit."""
+        huber_delta: float | None = Field(None, gt=0)
+        """Beyond it the critic's error costs linearly; null keeps it squared."""
+        bootstrap: Literal["time_limit", "never", "always"] = "time_limit"
+        """At which ends of an episode the critic's value stands for the rewards to come."""
         entropy_coef: float = Field(0.0, ge=0)
         """Weight of the entropy bonus."""
         normalize_reward: bool = True
@@ -57,7 +66,7 @@ class PPO(Algorithm):
         batch = with_values(batch, ctx, scored)
         if "staleness" in batch:
             batch = decoupled(batch, scored["logprob"], self.config.importance_cap, ctx)
-        batch["advantage"] = self.advantage(batch, self.config)
+        batch["advantage"] = self.advantage(batch | self._ends(batch), self.config)
         batch["return"] = batch["advantage"] + batch["value"]
         return batch
 
@@ -68,7 +77,7 @@ class PPO(Algorithm):
 
     def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
         terms = corrected(as_terms(self.policy_loss(outputs, minibatch, self.config)), minibatch)
-        value_loss = (outputs["value"] - minibatch["return"]).square()
+        value_loss = self._value_error(outputs["value"], minibatch)
         entropy = outputs["entropy"] if "entropy" in outputs else -outputs["logprob"]
         loss = terms["loss"] + self.config.value_coef * value_loss
         return terms | {
@@ -77,6 +86,16 @@ class PPO(Algorithm):
             "value_loss": value_loss,
             "entropy": entropy,
         }
+
+    def _ends(self, batch: Batch) -> Batch:
+        """Return `terminated` for the estimator: the rows that have no future."""
+        terminated = batch["terminated"]
+        if self.config.bootstrap == "never":
+            return {"terminated": terminated | batch["truncated"]}
+        return {"terminated": terminated & (self.config.bootstrap != "always")}
+
+    def _value_error(self, value: Tensor, minibatch: Batch) -> Tensor:
+        return value_error(value, minibatch, self.config.value_clip, self.config.huber_delta)
 
     def _scaled_reward(self, batch: Batch, ctx: Context) -> Tensor:
         """Track each environment's discounted return so far, and scale rewards by its deviation."""

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch.nn.functional import pad
 
 from etude.algorithms.advantages import discounted_sum, whiten_tokens
-from etude.algorithms.losses import Estimator
+from etude.algorithms.losses import Estimator, value_error
 from etude.algorithms.tokens import Place, TokenAlgorithm, TokenConfig
 from etude.core.batch import Batch
 from etude.core.interfaces import Context, Model, Outputs, Update
@@ -65,8 +65,5 @@ class TokenPPO(TokenAlgorithm):
         return models["critic"].evaluate(minibatch["obs"], minibatch["action"])
 
     def value_loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
-        value, old, target = outputs["value"], minibatch["value"], minibatch["return"]
-        error = (value - target).square()
-        if reach := self.config.value_clip:
-            error = error.maximum((value.clamp(old - reach, old + reach) - target).square())
-        return {"loss": error / 2, "value": value}
+        error = value_error(outputs["value"], minibatch, self.config.value_clip)
+        return {"loss": error / 2, "value": outputs["value"]}

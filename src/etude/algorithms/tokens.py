@@ -40,9 +40,9 @@ class SurrogateConfig(GroupConfig):
 
 
 class TokenConfig(SurrogateConfig):
-    added_keys = (
+    added_keys: ClassVar[tuple[str, ...]] = (
         *SurrogateConfig.added_keys,
-        *("kl_estimator", "kl_in", "engine_cap", "refills", "overlong_tokens"),
+        *("kl_estimator", "kl_in", "engine_cap", "refills", "overlong_tokens", "max_ratio"),
     )
 
     kl_estimator: Estimator = "k3"
@@ -53,6 +53,8 @@ class TokenConfig(SurrogateConfig):
     """What weighs the same: each sequence, token, or agent of a team. constant: by the limit."""
     engine_cap: float | None = Field(None, ge=1)
     """Weight each token by the trainer's over the engine's probability, up to this; null by 1."""
+    max_ratio: float | None = Field(None, gt=1)
+    """A sequence whose mean probability ratio is above it gives no gradient; null keeps all."""
     refills: int = Field(0, ge=0)
     """How often a group that is all right or all wrong is replaced, before it is left out."""
     overlong_tokens: NonNegativeInt | Literal["auto"] = 0
@@ -157,4 +159,9 @@ class TokenAlgorithm(Anchored):
         if config.kl_coef and config.kl_in == "loss":
             kl = self._kl(outputs["logprob"], minibatch)
             terms |= {"loss": per_row(terms["loss"], kl) + config.kl_coef * kl, "kl": kl}
+        if config.max_ratio:
+            counted = minibatch["weight"] > 0
+            ratio = log_ratio(outputs["logprob"].detach(), old, minibatch["weight"]).exp()
+            kept = (ratio * counted).sum(1) <= config.max_ratio * counted.sum(1)
+            terms["loss"] = terms["loss"] * per_row(kept, terms["loss"])
         return terms | {"entropy": outputs["entropy"]}
