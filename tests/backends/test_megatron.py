@@ -81,7 +81,8 @@ def problem(folder, name, how="single", variant=None):
     data = folder / ("pictures.jsonl" if name == "qwen2.5-vl" else "sums.jsonl")
     keys = {"policy.model": str(folder / name), "data.path": str(data), "train.iterations": 3}
     keys |= {"algorithm.lr": 1e-3, "algorithm.weight_decay": 0.5, "backend.micro_batch_size": 3}
-    keys |= LAYOUTS[how]
+    # At the usual 1e-8, Adam makes whole steps of gradients that are no more than rounding.
+    keys |= LAYOUTS[how] | {"algorithm.adam_eps": 1e-5}
     if variant == "sft":
         return "sft", keys | {"algorithm.minibatch_size": 7}
     keys |= {"reward.name": "support.language:count_sevens", "rollout.max_new_tokens": 6}
