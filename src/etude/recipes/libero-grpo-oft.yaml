@@ -8,6 +8,7 @@ env:
   max_episode_steps: 512
   kwargs:
     cameras: [agentview]
+    settle: 15
 policy:
   name: openvla-oft
   head: parallel_tokens
@@ -23,9 +24,9 @@ algorithm:
   prompts: 128
   minibatch_size: 16384
   clip_high: 0.28
-  dual_clip: 3
   logprob_level: dimension
   success_band: [0.1, 0.9]
+  weight_decay: 0.01
 eval:
   states: official
   temperature: 1.6

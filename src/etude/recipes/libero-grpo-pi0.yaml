@@ -6,18 +6,22 @@ env:
   num_envs: 64
   states: official
   max_episode_steps: 240
+  kwargs:
+    settle: 15
 policy:
   name: pi0
   chunk: 5
   flow_steps: 4
+  freeze: [backbone]
 algorithm:
   lr: 5e-6
   prompts: 64
   minibatch_size: 2048
   epochs: 2
-  dual_clip: 3
   logprob_level: chunk
   success_band: [0.1, 0.9]
+  adam_beta2: 0.95
+  weight_decay: 0.01
 eval:
   states: official
 backend:

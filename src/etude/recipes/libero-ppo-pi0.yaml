@@ -6,10 +6,13 @@ env:
   num_envs: 64
   states: official
   max_episode_steps: 240
+  kwargs:
+    settle: 15
 policy:
   name: pi0
   chunk: 5
   flow_steps: 4
+  freeze: [backbone]
 algorithm:
   lr: 5e-6
   rollout_steps: 1920
@@ -17,7 +20,15 @@ algorithm:
   epochs: 4
   logprob_level: chunk
   lr_schedule: constant
-  dual_clip: 3
+  bootstrap: never
+  average: sequence
+  gamma: 0.998  # 0.99 for each chunk
+  value_clip: 0.2
+  huber_delta: 10
+  adam_beta2: 0.95
+  adam_eps: 1e-8
+  weight_decay: 0.01
+  max_grad_norm: 1.0
 eval:
   states: official
 backend:

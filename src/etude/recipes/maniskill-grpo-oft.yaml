@@ -9,3 +9,4 @@ policy:
   lora: 32
 algorithm:
   lr: 1e-4
+  max_grad_norm: 10

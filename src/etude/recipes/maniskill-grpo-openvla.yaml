@@ -19,8 +19,8 @@ algorithm:
   prompts: 32
   minibatch_size: 640
   clip_high: 0.28
-  dual_clip: 3
   logprob_level: dimension
+  weight_decay: 0.01
 backend:
   name: fsdp
   precision: bf16

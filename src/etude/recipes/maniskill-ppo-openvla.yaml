@@ -21,7 +21,12 @@ algorithm:
   minibatch_size: 640
   epochs: 1
   lr_schedule: constant
-  dual_clip: 3
+  reward_level: action
+  value_clip: 0.2
+  huber_delta: 10
+  adam_eps: 1e-8
+  weight_decay: 0.01
+  max_grad_norm: 10
 backend:
   name: fsdp
   precision: bf16

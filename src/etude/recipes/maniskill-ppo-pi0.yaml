@@ -13,6 +13,7 @@ policy:
   chunk: 5
   flow_steps: 4
   flow_noise: learned
+  freeze: [backbone]
 algorithm:
   lr: 7.91e-6
   rollout_steps: 80
@@ -21,7 +22,13 @@ algorithm:
   entropy_coef: 0.005
   logprob_level: dimension
   lr_schedule: constant
-  dual_clip: 3
+  gamma: 0.998  # 0.99 for each chunk
+  value_clip: 0.2
+  huber_delta: 10
+  adam_beta2: 0.95
+  adam_eps: 1e-8
+  weight_decay: 0.01
+  max_grad_norm: 1.0
 backend:
   name: fsdp
   precision: bf16

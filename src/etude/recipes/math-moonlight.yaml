@@ -19,6 +19,8 @@ algorithm:
   adam_eps: 1e-8
   weight_decay: 0.1
   max_grad_norm: 1.0
+  average: token
+  max_ratio: null
 backend:
   micro_batch_tokens: 8192
 train:

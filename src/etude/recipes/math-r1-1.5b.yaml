@@ -1,5 +1,5 @@
 # GRPO for maths on DeepSeek-R1-Distill-Qwen-1.5B, with RLinf's settings. Not reproduced here.
-# RLinf runs it on 16 nodes of 8 GPUs. docs/language.md says where the two differ.
+# RLinf runs it on 16 nodes of 8 GPUs. docs/coming-from.md says where the two differ.
 extends: grpo
 policy:
   model: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
@@ -18,7 +18,9 @@ algorithm:
   prompts: 512
   group_size: 16
   minibatch_size: 2048
-  average: token
+  average: sequence  # RLinf's token-mean, over micro-batches of one sequence
+  normalize_advantage: true
+  max_ratio: 5
   lr: 2e-5
   adam_beta2: 0.95
   adam_eps: 1e-5

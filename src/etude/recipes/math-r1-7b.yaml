@@ -6,3 +6,4 @@ algorithm:
   group_size: 32
   minibatch_size: 4096
   max_grad_norm: 1.0
+  average: token

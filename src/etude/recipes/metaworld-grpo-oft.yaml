@@ -24,9 +24,9 @@ algorithm:
   prompts: 128
   minibatch_size: 12800
   clip_high: 0.28
-  dual_clip: 3
   logprob_level: dimension
-  success_band: [0.1, 1.0]
+  success_band: [0.02, 0.2]  # mean returns of 0.1 to 1, where a success pays 5
+  weight_decay: 0.01
 backend:
   name: fsdp
   precision: bf16

@@ -12,6 +12,7 @@ policy:
   name: pi0
   chunk: 5
   flow_steps: 5
+  freeze: [backbone]
 algorithm:
   lr: 1e-5
   rollout_steps: 800
@@ -19,7 +20,15 @@ algorithm:
   epochs: 4
   logprob_level: chunk
   lr_schedule: constant
-  dual_clip: 3
+  bootstrap: never
+  average: sequence
+  gamma: 0.998  # 0.99 for each chunk
+  value_clip: 0.2
+  huber_delta: 10
+  adam_beta2: 0.95
+  adam_eps: 1e-8
+  weight_decay: 0.01
+  max_grad_norm: 1.0
 backend:
   name: fsdp
   precision: bf16

@@ -5,3 +5,4 @@ policy:
   name: pi05
 algorithm:
   lr: 5e-6
+  lr_schedule: cosine

@@ -17,7 +17,8 @@ algorithm:
   prompts: 8
   group_size: 8
   minibatch_size: 16
-  average: token
+  average: sequence
+  normalize_advantage: true
   lr: 2e-5
   adam_beta2: 0.95
   adam_eps: 1e-5
