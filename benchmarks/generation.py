@@ -59,10 +59,8 @@ def main() -> None:
         runs = [measure(seed, Path(out, str(seed))) for seed in arguments.seeds]
     for name in RECIPES:
         gains = [run[name] for run in runs]
-        verdict = "yes" if min(gains) >= MARK else "NO"
-        print(
-            f"{name} gains {100 * mean(gains):.1f} points, at least {100 * min(gains):.1f}, {verdict}"
-        )
+        listed = ", ".join(f"{100 * gain:.1f}" for gain in gains)
+        print(f"{name} gains {listed} points, {'yes' if min(gains) >= MARK else 'NO'}")
         missed += [] if min(gains) >= MARK else [name]
     sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)
 

@@ -41,7 +41,7 @@ stages:
     rollout:
       noise_level: 0.5
     algorithm:
-      lr: 4e-3
+      lr: 3e-3
       lr_schedule: linear
       prompts: 16
       group_size: 16
@@ -50,4 +50,4 @@ stages:
       spread: group
       kl_coef: 0.0
     train:
-      iterations: 40
+      iterations: 80

@@ -4,5 +4,6 @@ stages:
   rl:
     algorithm:
       name: nft
-      lr: 3e-3
       kl_coef: 0.3
+    train:
+      iterations: 40

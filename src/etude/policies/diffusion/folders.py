@@ -17,7 +17,8 @@ from etude.policies.embodied.families.checkpoints import read_json, write_tensor
 
 INDEX, ADAPTER, LORA_FILE = "model_index.json", "adapter", "pytorch_lora_weights.safetensors"
 _CHECKSUMS, _CHECKSUMS_FORMAT = "checksums.json", 1
-_SCHEDULERS = {  # each with the settings under which it follows a flow from 1 to 0
+# Each with the settings under which it follows a flow from 1 to 0.
+_SCHEDULERS: dict[str, dict[str, Any]] = {
     "FlowMatchEulerDiscreteScheduler": {"invert_sigmas": False, "stochastic_sampling": False},
     "UniPCMultistepScheduler": {"use_flow_sigmas": True, "prediction_type": "flow_prediction"},
 }
