@@ -12,9 +12,10 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from etude.cli.rlinf import as_yaml
 from etude.cli.rlinf.translation import translate
 from etude.core.errors import InputError
-from etude.core.recipe import read_recipe, to_yaml
+from etude.core.recipe import read_recipe
 from etude.run.job import Job
 
 GROUPS = {
@@ -33,15 +34,11 @@ def lost_keys(file: Path, scratch: Path) -> list[str] | None:
         result = translate(file)
     except InputError:
         return None
-    scratch.write_text(to_yaml(result.recipe))
+    if "model" in result.recipe.get("policy", ()):
+        result.recipe["policy"]["model"] = None
+    scratch.write_text(as_yaml(result, file))
     try:
-        Job(
-            read_recipe(
-                scratch,
-                {"policy.model": None} if "model" in result.recipe.get("policy", ()) else {},
-            ),
-            blank=True,
-        )
+        Job(read_recipe(scratch), blank=True)
     except InputError as error:
         raise SystemExit(f"{file} gives a recipe that is not valid: {error}") from None
     return result.having("lost")

@@ -247,6 +247,12 @@ def test_placements_stay_text_and_lose_the_components_that_etude_lacks():
     assert yaml.safe_load(convert(file))["cluster"] == {"component_placement": {"actor": "1:0"}}
 
 
+def test_numbers_in_quotes_are_not_repeated_and_the_recipe_is_ascii():
+    text = convert(config(ROBOT | {"env.train.rollout_epoch": "3", "actor.model.model_path": "/é"}))
+    recipe = yaml.safe_load(text.encode("ascii"))
+    assert (recipe["algorithm"]["rollout_steps"], recipe["policy"]["model"]) == (120, "/é")
+
+
 def test_a_value_can_not_break_out_of_its_comment():
     recipe = yaml.safe_load(convert(config(GROUPS | {"x": "\nseed: 1\u2028seed: 2"})))
     assert "seed" not in recipe

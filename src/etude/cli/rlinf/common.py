@@ -27,7 +27,7 @@ def path_to(key: str, path: str, note: str = "") -> Verdict:
 
 
 def iterations(keys: Keys, per_epoch: int = 1) -> int:
-    budget: int = keys["runner.max_epochs"] * per_epoch
+    budget = int(keys["runner.max_epochs"]) * per_epoch
     return budget if (most := keys.get("runner.max_steps", -1)) < 0 else min(budget, most)
 
 
@@ -68,6 +68,8 @@ def _every(key: str) -> Rule:
 
 
 def _backend(name: str, keys: Keys) -> Verdict:
+    if name not in ("fsdp", "megatron"):
+        return lost("backend.name has nothing like it")
     whole = name == "fsdp" and keys.get("actor.fsdp_config.sharding_strategy") == "no_shard"
     return carried({"backend.name": "ddp" if whole else name})
 

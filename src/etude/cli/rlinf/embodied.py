@@ -45,7 +45,7 @@ def _time_limit(steps: int, keys: Keys) -> Verdict:
 
 
 def _episodes_to_test(envs: int, keys: Keys) -> Verdict:
-    return carried({"eval.episodes": envs * keys.get("env.eval.rollout_epoch", 1)})
+    return carried({"eval.episodes": int(envs) * int(keys.get("env.eval.rollout_epoch", 1))})
 
 
 def _schedule(name: str, keys: Keys) -> Verdict:
@@ -68,7 +68,7 @@ def _warmup(steps: int, keys: Keys) -> Verdict:
 
 
 def _rollout_steps(epochs: int, keys: Keys) -> Verdict:
-    steps = epochs * keys["env.train.max_steps_per_rollout_epoch"]
+    steps = int(epochs) * int(keys["env.train.max_steps_per_rollout_epoch"])
     note = "RLinf pads an episode that ends early, and Etude fills that time with more episodes"
     return carried({"algorithm.rollout_steps": steps}, "" if _resets(keys) else note)
 

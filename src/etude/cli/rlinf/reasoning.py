@@ -52,7 +52,7 @@ def _budget(epochs: int, keys: Keys) -> Verdict:
         return carried({"train.iterations": iterations(keys, max(1, rows // prompts))})
     if (most := keys.get("runner.max_steps", -1)) >= 0:
         return carried({"train.iterations": most})
-    note = f"the data is not here to count: set train.iterations to {epochs} × rows ÷ {prompts}"
+    note = f"the data is not here to count: set train.iterations to {epochs} * rows / {prompts}"
     return carried({"train.iterations": None}, note)
 
 
@@ -117,7 +117,8 @@ def _kl(weight: float, keys: Keys) -> Verdict:
 
 def _math_reward(scale: float, keys: Keys) -> Verdict:
     low, high = keys.get("reward.reward_min_val", -1), keys.get("reward.reward_max_val", 1)
-    return carried({"reward.scale": scale * (high - low), "reward.shift": scale * low})
+    wrong, right = float(scale) * low, float(scale) * high
+    return carried({"reward.scale": right - wrong, "reward.shift": wrong})
 
 
 def _warmup(_: Any, keys: Keys) -> Verdict:

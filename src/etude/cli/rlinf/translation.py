@@ -48,6 +48,9 @@ class Translation:
     def having(self, fate: str) -> list[str]:
         return [key for key, verdict in self.verdicts.items() if verdict.fate == fate]
 
+    def written(self, fate: str) -> list[str]:
+        return [key for key in self.having(fate) if key not in self.assumed]
+
 
 def translate(file: Path) -> Translation:
     written = compose(file)
