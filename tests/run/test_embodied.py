@@ -12,6 +12,7 @@ from support.embodied import HEADS, POINT, SMALL, collect, settings, train
 from support.runs import assert_same_run, cli, metrics, stop_after, words
 
 import etude
+from etude.core.errors import InputError
 
 BRIEF = {"train.iterations": 2, "algorithm.minibatch_size": None, "algorithm.epochs": 1}
 
@@ -240,3 +241,10 @@ def test_distillation_teaches_action_tokens_without_a_reward(demos):
     train("sft", {"data.path": demos, "out": "flow"})
     with pytest.raises(etude.InputError, match="both have a head of tokens"):
         train("vla-grpo", keys | {"algorithm.teacher": "flow", "out": "other"})
+
+
+def test_a_model_with_more_layers_than_the_recipe_is_not_loaded_in_part(demos):
+    keys = {"data.path": demos, "train.iterations": 1, "eval.episodes": 0}
+    train("sft", keys | {"policy.hidden": [8, 8], "out": "deep"})
+    with pytest.raises(InputError, match=r"'network\.trunk\.2\.\w+' has no place"):
+        train("sft", keys | {"policy.model": "deep", "policy.hidden": [8]})

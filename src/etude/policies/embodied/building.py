@@ -42,6 +42,12 @@ def build(
             for name, tensor in mine.items()
             if not name.startswith(_OF_RL) or (name in start and start[name].shape == tensor.shape)
         }
+        for name in start.keys() - mine.keys():
+            if name.startswith("network.") and not name.startswith(_OF_RL):
+                raise InputError(
+                    f"policy.model={config.model} does not fit: its '{name}' has no place here. "
+                    "Use the policy and the settings that it was trained with."
+                )
         store.copy_weights(wanted, start, f"policy.model={config.model}")
     if config.lora:
         lora.add_adapters(network.adaptable(), config.lora, config.lora_alpha, config.lora_targets)

@@ -15,6 +15,9 @@ from torch import Tensor, nn
 
 from etude.core import registry
 from etude.core.errors import DamagedError, InputError, first_line, require, suggest
+from etude.policies.embodied.config import ChunkConfig
+
+_OF_THE_USER = ("remote_code", *ChunkConfig.of_one_run)  # no file has a say in these
 
 
 def locate(name: str) -> Path:
@@ -52,7 +55,7 @@ def stated_keys(folder: Path) -> dict[str, Any]:
     for name in registry.built_in("model", __package__):
         family = registry.find("model", name, "policy.name")
         if (keys := family.stated_keys(folder)) is not None:
-            return {"name": name} | keys
+            return {key: keys[key] for key in keys if key not in _OF_THE_USER} | {"name": name}
     return {}
 
 
