@@ -123,6 +123,15 @@ def test_a_resumed_run_is_the_unbroken_one(inside):
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+def test_a_model_that_has_seen_no_success_does_not_pose_as_a_reward(capsys):
+    collect({"collect.episodes": 4})
+    keys = {"data.path": "data", "train.iterations": 1, "policy.hidden": [4], "out": "world"}
+    assert "same_outcome" not in etude.train("world-model", keys).summary["eval"]
+    assert "closing_frame" in capsys.readouterr().err
+    with pytest.raises(InputError, match="gives no reward"):
+        train("vla-grpo", {"env.id": "world", "env.world.model": "world", "env.world.data": "data"})
+
+
 def test_what_cannot_work_is_refused(inside, world, demos):
     policy = str(train("sft", {"data.path": demos, "out": "policy", "train.iterations": 1}).out)
     for changes, words in (

@@ -210,13 +210,14 @@ class Recordings:
         flags = table.get(self.config.success_key, np.zeros(len(table["action"]))) > 0
         return np.append(False, flags[:-1]) if self.next_shows_success else flags
 
+    def successful_frames(self) -> int:
+        return sum(int(self._successes(self._table(e)).sum()) for e in self.splits["train"])
+
     def require_successes(self) -> None:
         """Make sure that a classifier will see frames that show success, and others."""
         self._require(self.config.success_key, "A classifier")
 
-        def shown() -> int:
-            return sum(int(self._successes(self._table(e)).sum()) for e in self.splits["train"])
-
+        shown = self.successful_frames
         if self.splits["train"] and not shown() and self.next_shows_success:
             self.next_shows_success = False
             if shown():

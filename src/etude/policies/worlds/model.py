@@ -53,7 +53,7 @@ class Dynamics(Network):
     """
 
     Config: ClassVar[type[ChunkConfig]] = DynamicsConfig
-    judges: ClassVar[bool] = False
+    judges = False
 
     @abstractmethod
     def imagine(self, past: Observation, actions: Tensor, rng: Rng) -> Observation:

@@ -35,11 +35,12 @@ class SmallConfig(DynamicsConfig):
     """Widths of its layers."""
     window: PositiveInt = 14
     """The side in pixels of what it sees and repaints. Make it wider than all that moves."""
+    judges: bool | Literal["auto"] = "auto"
+    """Learn when episodes end and succeed. auto does if some recorded frame shows a success."""
 
 
 class Small(Dynamics):
     Config = SmallConfig
-    judges = True
 
     def __init__(self, embodiment: Embodiment, config: SmallConfig, origin: Origin) -> None:
         super().__init__()
@@ -49,6 +50,7 @@ class Small(Dynamics):
                 "none. Record one, or use policy.name=wan-world."
             )
         self.cameras, self.side, self.horizon = embodiment.cameras, config.window, config.chunk
+        self.judges = config.judges is not False
         told, cameras = embodiment.state_size + embodiment.action_size, len(self.cameras)
         self.focus = perceptron([told, _FOCUS, 2 * cameras]) if cameras else None
         seen, self.width = told + cameras * (3 * self.side**2 + 2), config.hidden[-1]
@@ -97,13 +99,14 @@ class Small(Dynamics):
 
     def imagine(self, past: Observation, actions: Tensor, rng: Rng) -> Observation:
         steps = list(self._steps(past, actions))
-        clip = {key: torch.stack([s[key] for s in steps], 1) for key in ("state", *_FLAGS)}
+        flags = _FLAGS if self.judges else ()
+        clip = {key: torch.stack([s[key] for s in steps], 1) for key in ("state", *flags)}
         images = {
             name: torch.stack([(s["images"][name][:, :-1] * 255 + 0.5).byte() for s in steps], 1)
             for name in self.cameras
         }
         shaped = {name: x.unflatten(2, self.cameras[name]) for name, x in images.items()}
-        return clip | {flag: clip[flag] > 0 for flag in _FLAGS} | {"images": shaped}
+        return clip | {flag: clip[flag] > 0 for flag in flags} | {"images": shaped}
 
     def error(self, past: Observation, actions: Tensor, future: Observation, rng: Rng) -> Tensor:
         losses, before = [], {name: x[:, -1] for name, x in past["images"].items()}

@@ -8,6 +8,7 @@ import torch
 
 from etude.algorithms.imitation import SFT
 from etude.core.batch import Batch, to_device
+from etude.core.console import warn
 from etude.core.errors import InputError
 from etude.core.scores import Scores
 from etude.core.seeds import Split
@@ -36,6 +37,20 @@ class WorldTask(EmbodiedTask):
         if recipe.data.shift or recipe.data.jitter or recipe.eval.ablate != "none":
             raise InputError("A world model takes no data.shift, data.jitter or eval.ablate.")
         super().require_coherent()
+
+    def open(self) -> dict[str, Any]:
+        settled, judges = super().open(), getattr(self.recipe.policy, "judges", False)
+        if not (judges and self.learns and self.recordings):
+            return settled
+        if not (shown := self.recordings.successful_frames() > 0):
+            lack = (
+                f"No frame of {self.recipe.data.path} shows a success, so this model can give no "
+                "reward. Record some with collect.closing_frame=true, or set data.success_key."
+            )
+            if judges is True:
+                raise InputError(lack)
+            warn(lack)
+        return settled | {"policy.judges": shown}
 
     def stream(self) -> Clips:
         config = self.recipe.policy
