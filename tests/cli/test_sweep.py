@@ -92,6 +92,18 @@ def test_a_bad_point_is_refused_before_any_runs_and_a_failure_stops_no_other(cap
     assert len(list(Path("s").glob("*/summary.json"))) == 1
 
 
+def test_a_sweep_of_stages_reports_each_and_outlives_an_error_in_the_users_code(capsys):
+    Path("broken.py").write_text("def make():\n    raise RuntimeError('no table')")
+    Path("two.yaml").write_text("stages: [{name: first, extends: ppo}]")
+    assert (
+        cli("train", "two.yaml", *TINY[1:], "env.id=broken:make,CartPole-v1", "out=s", "--sweep")
+        == 1
+    )
+    said = capsys.readouterr()
+    assert "no table" in said.err and "env.id=CartPole-v1, first: reward" in said.out
+    assert Path("s/curves.png").exists()
+
+
 def interrupted_and_resumed(*flags):
     words = ["train", *TINY, "seed=1,2", "out=s", "train.compile=false", "--sweep", *flags]
     with spawn(*words, "train.iterations=100_000", "algorithm.lr_schedule=constant") as process:
@@ -124,6 +136,8 @@ def test_seeds_are_averaged_with_students_interval_where_all_have_run():
     written("s/a", [1, 2, 3], seed=1, algorithm={"lr": 1})
     written("s/b", [2, 6], steps=(10, 25), seed=2, algorithm={"lr": 1})
     written("s/c", [5, 5, 5], seed=1, algorithm={"lr": 2})
+    written("s/a.old-1", [9, 9], seed=3, algorithm={"lr": 1})
+    written("s/0", [9, 9], seed=1, algorithm={"lr": 1})
     rows = table("s")
     assert [(row[0], row[2], row[6]) for row in rows[:4]] == [
         *[("algorithm.lr=1", steps, "2") for steps in ("10", "20", "25")],

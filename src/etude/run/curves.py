@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from etude.core.console import warn
 from etude.core.errors import InputError, suggest
 from etude.core.recipe import read_recipe
 from etude.core.scores import mean_interval
 from etude.run.folder import iterate_metrics
 
 _OF_ONE_RUN = re.compile(r"(stages\.[\w-]+\.)?(seed|out|log\..*|train\.(max_time|threads))")
+_SET_ASIDE = re.compile(r"\.old-\d+$")
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:
@@ -20,6 +22,7 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
     runs = []
     for folder in folders:
         inside = [folder] if (folder / "metrics.jsonl").exists() else sorted(folder.glob("*/"))
+        inside = [run for run in inside if run == folder or not _SET_ASIDE.search(run.name)]
         if not (found := [run for run in inside if any(iterate_metrics(run))]):
             raise InputError(
                 f"{folder} has no lines in a metrics.jsonl. Give the folder of a run or a sweep."
@@ -57,7 +60,13 @@ def grouped(runs: Sequence[Path], keys: Sequence[str] = ()) -> dict[str, list[Pa
         label = ", ".join(f"{key}={found[key]}" for key in shown if key in found)
         groups.setdefault(label or "all", []).append(run)
     seeded = any(key.endswith("seed") for key in differing) and len(groups) < len(runs)
-    return groups if keys or seeded else {str(run): [run] for run in runs}
+    if not (keys or seeded):
+        return {str(run): [run] for run in runs}
+    telling = [key for key in differing if key.endswith("seed") or not _OF_ONE_RUN.fullmatch(key)]
+    distinct = {tuple(map(found.get, telling)): run for run, found in settings.items()}.values()
+    for run in (run for run in runs if run not in distinct):
+        warn(f"{run} is left out, as another run has its settings and its seed.")
+    return {label: [run for run in held if run in distinct] for label, held in groups.items()}
 
 
 def read_series(run: Path, metric: str, x: str = "steps") -> np.ndarray:
@@ -65,6 +74,7 @@ def read_series(run: Path, metric: str, x: str = "steps") -> np.ndarray:
     pairs = ((line.get(x), line.get(metric)) for line in iterate_metrics(run))
     numbers = (pair for pair in pairs if all(isinstance(value, int | float) for value in pair))
     series = np.fromiter(numbers, np.dtype((float, 2)))
+    series = series[np.isfinite(series).all(1)]
     return series[series[:, 0].argsort(kind="stable")]
 
 

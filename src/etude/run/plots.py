@@ -36,10 +36,10 @@ def plot(
     to: Path,
     metrics: Sequence[str] = (),
     x: str = "steps",
-    group: Sequence[str] = (),
+    group: Sequence[str] | Groups = (),
     smooth: int = 1,
 ) -> None:
-    """Write a panel for each metric, with a line for each group of runs."""
+    """Write a panel for each metric, with a line for each group of runs, or as keys group them."""
     if to.suffix.lower() not in _FORMATS:
         raise InputError(f"Can't write {to}. Let --to end in one of {', '.join(_FORMATS)}.")
     runs = curves.find_runs(folders)
@@ -49,9 +49,10 @@ def plot(
     shown = list(metrics) or [metric for metric in _USUAL if metric in known] or ["elapsed_s"]
     write = _tabulate if to.suffix.lower() == ".csv" else _draw
     curve = functools.partial(curves.curve, x=x, window=smooth)
+    groups = group if isinstance(group, dict) else curves.grouped(runs, group)
     try:
-        write(curves.grouped(runs, group), shown, x, curve, to)
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        write(groups, shown, x, curve, to)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"Can't write {to} ({first_line(error)}). Choose another --to.") from None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from pathlib import Path
@@ -37,6 +38,8 @@ def _checked(recipe: str, point: Point) -> Draft:
 def sweep(recipe: str, words: Sequence[str], fresh: bool, jobs: int | None, on_ray: bool) -> int:
     """Return the exit status. A run that fails does not stop the others."""
     started, points = time.monotonic(), grid(recipe, words)
+    if "train.max_time" in points[0].varied:
+        raise InputError("train.max_time is for the sweep as a whole. Give it one value.")
     drafts = [_checked(recipe, point) for point in points]
     limit, threads = map(drafts[0].lookup, ("train.max_time", "train.threads"))
 
@@ -78,6 +81,9 @@ def _here(recipe: str, point: Point, words: list[str] | None, fresh: bool) -> in
     except EtudeError as error:
         say(f"Error: {error}")
         return error.exit_status
+    except Exception:  # in the user's own code
+        traceback.print_exc()
+        return 1
 
 
 def _side_by_side(
@@ -109,24 +115,34 @@ def _side_by_side(
         return [future.result() for future in running]
 
 
+def _across_seeds(scores: list[dict[str, Any]]) -> str:
+    if len(scores) == 1:
+        return describe(scores[0])
+    parts = []
+    for name in (name for name in scores[0] if f"{name}_ci" in scores[0]):
+        values = [score[name] for score in scores if name in score]
+        low, high = mean_interval(values) or values * 2
+        parts.append(f"{name} {(low + high) / 2:.4g} [{low:.4g}, {high:.4g}]")
+    return f"{', '.join(parts)} over {len(scores)} seeds"
+
+
 def _report(points: list[Point]) -> None:
-    """Show the final scores of each setting, with intervals across its seeds."""
-    groups: dict[str, list[dict[str, Any]]] = {}
+    """Show the final scores of each setting, or of each of its stages, and draw the curves."""
+    scores: dict[str, list[dict[str, Any]]] = {}
+    drawn: dict[str, list[Path]] = {}
     for point in points:
-        label = " ".join(f"{key}={value}" for key, value in point.varied.items() if key != "seed")
+        label = (
+            " ".join(f"{k}={value}" for k, value in point.varied.items() if k != "seed") or "all"
+        )
         summary = json.loads((point.folder / "summary.json").read_bytes())
-        groups.setdefault(label or "all", []).append(summary.get("eval") or {})
-    for label, scores in groups.items():
-        if len(scores) == 1:
-            show(f"{label}: {describe(scores[0]) if scores[0] else 'not evaluated'}")
-            continue
-        parts = []
-        for name in (name for name in scores[0] if f"{name}_ci" in scores[0]):
-            values = [score[name] for score in scores if name in score]
-            low, high = mean_interval(values) or values * 2
-            parts.append(f"{name} {(low + high) / 2:.4g} [{low:.4g}, {high:.4g}]")
-        show(f"{label}: {', '.join(parts) or 'not evaluated'} over {len(scores)} seeds")
-    if drawn := [p.folder for p in points if (p.folder / "metrics.jsonl").exists()]:
-        keys = [key for key in points[0].varied if key != "seed"]
-        plots.plot(drawn, to := drawn[0].parent / "curves.png", group=keys)
+        stages = {f"{label}, {name}": stage for name, stage in summary.get("stages", {}).items()}
+        for name, result in (stages or {label: summary}).items():
+            if result.get("eval"):
+                scores.setdefault(name, []).append(result["eval"])
+        if (point.folder / "metrics.jsonl").exists():
+            drawn.setdefault(label, []).append(point.folder)
+    for name, found in scores.items():
+        show(f"{name}: {_across_seeds(found)}")
+    if runs := [run for folders in drawn.values() for run in folders]:
+        plots.plot(runs, to := runs[0].parent / "curves.png", group=drawn)
         show(f"Wrote {to}")
