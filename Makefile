@@ -7,6 +7,7 @@ APART := lerobot or servers or sims or robots or families or megatron
 FAMILIES ?= $(basename $(notdir $(wildcard tests/families/*.txt)))
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DOWNLOAD := $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
@@ -88,7 +89,7 @@ LINK_SHIMS = ln -sf "$(CURDIR)/tests/support/cpu_servers.py" \
 	@touch $@
 
 test-servers: bytecode .venv-vllm/ready .venv-sglang/ready
-	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
+	$(DOWNLOAD)
 	tests/support/isolated $(BIN)/pytest -q -m servers
 
 # Each simulator is installed on first use, by `etude doctor --install`. SIMS=libero takes one.
@@ -107,7 +108,7 @@ test-sims: bytecode
 test-robots: bytecode .venv-robots/ready
 	tests/support/isolated .venv-robots/bin/python -m pytest -q -m robots tests/robots
 
-# tests/families/NAME.txt lists what test_NAME.py needs. FAMILIES=lerobot takes one.
+# tests/families/NAME.txt lists what test_NAME.py needs. Most also need their makers' source.
 .PRECIOUS: .venv-family-%/ready
 .venv-family-%/ready: tests/families/%.txt
 	$(PYTHON312) -m venv $(@D)
@@ -122,6 +123,7 @@ test-family-%: .venv-family-%/ready
 test-families: $(FAMILIES:%=test-family-%)
 
 test-megatron: bytecode
+	$(DOWNLOAD)
 	tests/support/isolated $(BIN)/pytest -q -m megatron
 
 docs: .venv/has-dev

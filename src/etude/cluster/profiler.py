@@ -84,7 +84,7 @@ def _measure(job: Job, compiled: float) -> Profile:
         return _measure_episodes(job, compiled)
     if task.has_epochs or not task.helper:
         raise InputError(
-            "Only runs with a reward are planned for. Write cluster.component_placement."
+            "This kind of run is not planned for. Write cluster.component_placement."
         )
     steps = task.helper == "env"
     divisible = not (steps and task.facts().is_vector)

@@ -22,7 +22,7 @@ _MARKER = "run.json"
 _CONTENTS = (
     *("checkpoints", "model", "best", "metrics.jsonl", "summary.json", "config.yaml"),
     *("curves.png", "episode.gif", "samples.md", "tensorboard", "wandb", "swanlab", "profile.json"),
-    *("traces.html", FEEDBACK, SPOOL),
+    *("samples.png", "traces.html", FEEDBACK, SPOOL),
 )
 STAGED = (*_CONTENTS, "stages", "stages.json")
 

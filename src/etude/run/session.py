@@ -33,7 +33,7 @@ Callback = Callable[[Metrics, Policy], Any]
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     simulators = ("gymnasium", "mujoco", "envpool", "metaworld")
-    for name in ("etude", "torch", "numpy", *simulators, "transformers", "peft"):
+    for name in ("etude", "torch", "numpy", *simulators, "transformers", "peft", "diffusers"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found

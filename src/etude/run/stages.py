@@ -24,7 +24,7 @@ from etude.run.stage_plan import Stage, plan
 
 Train = Callable[[Job], Result]
 _DONE = "stages.json"
-_OF_THE_LAST_POLICY = ("metrics.jsonl", "curves.png", "episode.gif", "samples.md")
+_OF_THE_LAST_POLICY = ("metrics.jsonl", "curves.png", "episode.gif", "samples.md", "samples.png")
 
 
 @contextlib.contextmanager
