@@ -83,9 +83,7 @@ def _measure(job: Job, compiled: float) -> Profile:
     if hasattr(job.recipe, "kind"):
         return _measure_episodes(job, compiled)
     if task.has_epochs or not task.helper:
-        raise InputError(
-            "This kind of run is not planned for. Write cluster.component_placement."
-        )
+        raise InputError("This kind of run is not planned for. Write cluster.component_placement.")
     steps = task.helper == "env"
     divisible = not (steps and task.facts().is_vector)
     brief = config.model_copy(update={"rollout_steps": min(turns, _TURNS)}) if steps else config

@@ -73,8 +73,8 @@ def grid(recipe: str, words: Sequence[str]) -> list[Point]:
     points = []
     # Seeds change slowest, so a sweep that is cut short has tried every setting.
     order = sorted(axes, key=lambda key: key != "seed")
-    for values in itertools.product(*map(axes.get, order)):
-        chosen = dict(zip(order, values, strict=True))
+    for combination in itertools.product(*(axes[key] for key in order)):
+        chosen = dict(zip(order, combination, strict=True))
         folder = root / _name(varied := {key: chosen[key] for key in swept})
         settings = [*(f"{key}={chosen[key]}" for key in axes), f"out={escape(str(folder))}"]
         points.append(Point(varied, settings, folder))

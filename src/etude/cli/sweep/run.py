@@ -55,7 +55,7 @@ def sweep(recipe: str, words: Sequence[str], fresh: bool, jobs: int | None, on_r
                 "A run with a cluster block takes all that it names, so such runs take turns. "
                 "Leave out --jobs and --ray, or the block."
             )
-        with places(on_ray, jobs, int(threads) if str(threads).isdigit() else None) as place:
+        with places(on_ray, jobs, int(str(threads)) if str(threads).isdigit() else None) as place:
             command = ["train", recipe, *["--fresh"] * fresh]
             statuses = _side_by_side(command, points, settings, *place)
     else:

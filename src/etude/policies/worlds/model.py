@@ -99,7 +99,7 @@ class WorldModel(EmbodiedPolicy):
     def predict(self, obs: Any, *, deterministic: bool = True) -> Any:
         """Return the frames that follow one observation, whose `actions` are [T, D]."""
         size = self.embodiment.action_size
-        if not isinstance(obs, Mapping) or np.shape(obs.get("actions"))[1:] != (size,):
+        if not isinstance(obs, Mapping) or np.shape(obs.get("actions", ()))[1:] != (size,):
             raise InputError(f"A world model needs obs['actions'], of shape [steps, {size}].")
         arrays, single = batched(obs, self.embodiment)
         if not single:

@@ -60,7 +60,10 @@ class Imagined(Scenes):
         self.limit = starts.recordings.longest()
         shape, body = (count, starts.context), model.embodiment
         images = {n: np.zeros((*shape, *size, 3), np.uint8) for n, size in body.cameras.items()}
-        self._past = {"images": images, "state": np.zeros((*shape, body.state_size), np.float32)}
+        self._past: Observation = {
+            "images": images,
+            "state": np.zeros((*shape, body.state_size), np.float32),
+        }
         self._texts = np.full(count, "", object)
         self._seeds, self._place, self._time = np.zeros((3, count), np.int64)
 

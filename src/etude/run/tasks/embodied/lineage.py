@@ -69,7 +69,7 @@ def inherit(draft: Draft, named: bool) -> None:
         return
     if (stored := open_stored(model)) is None:
         if draft.lookup("policy.name") in registry.built_in("model", families.__name__):
-            model = checkpoints.locate(model)  # a hub name states its keys too
+            model = str(checkpoints.locate(model))  # a hub name states its keys too
         stated = published_keys(model)
         if draft.lookup("policy.name") in (None, stated.get("name")):  # or it is refused by name
             for key, value in stated.items():
