@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support.runs import cli, metrics, stop_after
 import etude
 from etude.core.errors import EtudeError, InputError
 from etude.core.rng import Rng
+from etude.data import captions
 
 pytestmark = pytest.mark.extras
 PROMPT = "red cross, top left"
@@ -196,6 +198,22 @@ def test_a_failed_reward_is_left_out_until_there_are_too_many(keys):
         etude.train("flow-grpo", keys | {"reward.max_failures": 0, "out": "other"}, reward=flaky)
 
 
+def test_one_of_two_transformers_can_be_frozen(tiny, models):
+    keys = {"policy.freeze": ["transformer_2"], "backend.micro_batch_size": 1, "eval.episodes": 0}
+    etude.train("flow-grpo", tiny.settings(models["wan"], "wan") | keys | {"train.iterations": 1})
+    assert metrics()[0]["grad_norm"] > 0
+
+
+def test_deep_and_transparent_pictures_are_read_as_they_look():
+    def read(image):
+        image.save("a.png")
+        problem = SimpleNamespace(images=[Path("a.png").read_bytes()])
+        return captions.pixels_of(problem, (1, 1)).flatten().tolist()
+
+    assert read(Image.fromarray(np.full((2, 2), 16000, np.uint16))) == [62] * 3
+    assert read(Image.new("RGBA", (2, 2), (0, 255, 0, 0))) == [255] * 3
+
+
 def _with_tensors(part, change):
     def spoil(folder):
         file = next((folder / part).glob("*.safetensors"))
@@ -204,6 +222,23 @@ def _with_tensors(part, change):
         save_file(tensors, file, {"format": "pt"})
 
     return spoil
+
+
+def _in_a_shard(change):
+    def spoil(folder):
+        file = next((folder / "transformer").glob("*.safetensors"))
+        index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(file), "part.safetensors")}
+        file.rename(file.with_name("part.safetensors"))
+        Path(f"{file}.index.json").write_text(json.dumps(index))
+        _with_tensors("transformer", change)(folder)
+
+    return spoil
+
+
+def _without_words(folder):
+    shutil.rmtree(folder / "tokenizer")
+    (folder / "tokenizer").mkdir()
+    (folder / "tokenizer/tokenizer_config.json").write_text('{"tokenizer_class": "CLIPTokenizer"}')
 
 
 def _with_json(name, **changes):
@@ -224,6 +259,9 @@ SPOILT = {
     "text_encoder_2.* lacks text_projection.weight": _with_tensors(
         "text_encoder_2", lambda tensors: tensors.pop("text_projection.weight")
     ),
+    "lacks proj_out.weight": _in_a_shard(lambda tensors: tensors.pop("proj_out.weight")),
+    "transformer.* has no place for stray": _in_a_shard(lambda t: t.update(stray=torch.ones(1))),
+    "has no vocabulary": _without_words,
     "is a FluxPipeline": _with_json("model_index.json", _class_name="FluxPipeline"),
     "is own.Net.*never run": _with_json("model_index.json", transformer=["own", "Net"]),
     "holds a WanTransformer3DModel": _with_json(

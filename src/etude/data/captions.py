@@ -1,7 +1,7 @@
 """Prompts for images and videos, and the pictures that go with them in fine-tuning."""
 
 import io
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -64,6 +64,14 @@ def text_of(problem: prompts.Problem) -> str:
     return said if isinstance(said, str) else "".join(part.get("text", "") for part in said)
 
 
+def _as_rgb(image: Any, pillow: Any) -> Any:
+    """Pillow would clip 16 bits to white, and show the colour of what is transparent."""
+    if image.mode.startswith("I;16"):
+        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    white = pillow.new("RGBA", image.size, "white")
+    return pillow.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
 def pixels_of(problem: prompts.Problem, size: tuple[int, ...]) -> Tensor:
     """Return its image, or a video's first frames, scaled and cropped to uint8 [*size, 3]."""
     if len(problem.images) != 1:
@@ -82,7 +90,7 @@ def pixels_of(problem: prompts.Problem, size: tuple[int, ...]) -> Tensor:
         try:
             for frame in range(count):
                 file.seek(frame)
-                upright = operations.exif_transpose(file).convert("RGB")
+                upright = _as_rgb(operations.exif_transpose(file), pillow)
                 frames.append(np.asarray(operations.fit(upright, (size[-1], size[-2]))))
         except OSError as error:
             raise InputError(

@@ -7,6 +7,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from etude.core import store
@@ -22,7 +23,6 @@ _SCHEDULERS: dict[str, dict[str, Any]] = {
     "FlowMatchEulerDiscreteScheduler": {"invert_sigmas": False, "stochastic_sampling": False},
     "UniPCMultistepScheduler": {"use_flow_sigmas": True, "prediction_type": "flow_prediction"},
 }
-_FAULTS = {"missing_keys": "lacks", "unexpected_keys": "has no place for"}
 
 
 def _hide_progress() -> None:
@@ -82,11 +82,24 @@ def _scheduler(folder: Path) -> Any:
 
 def _tokenizer(folder: Path) -> Any:
     try:
-        return transformers.AutoTokenizer.from_pretrained(
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
         )
     except Exception as error:  # each file's parser has exceptions of its own
         raise _unreadable(folder, error) from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise DamagedError(f"{folder} has no vocabulary. Copy or download it again.")
+    return tokenizer
+
+
+def _sharded_names(folder: Path) -> tuple[set[str], set[str]]:
+    """Return the tensors that an index lists, which `diffusers` trusts, and those in its files."""
+    listed = read_json(folder / "diffusion_pytorch_model.safetensors.index.json")
+    shards, held = listed.get("weight_map", {}), set[str]()
+    for name in set(shards.values()):
+        with safe_open(folder / name, "pt") as file:
+            held |= set(file.keys())
+    return set(shards), held
 
 
 def _model(cls: Any, folder: Path, weights: bool) -> Any:
@@ -101,11 +114,15 @@ def _model(cls: Any, folder: Path, weights: bool) -> Any:
     options |= {"local_files_only": True, "use_safetensors": True, "output_loading_info": True}
     try:
         model, report = cls.from_pretrained(folder, ignore_mismatched_sizes=True, **options)
+        listed, held = _sharded_names(folder)
     except MemoryError:
         raise
     except Exception as error:
         raise _unreadable(folder, error) from None
-    faults = {words: sorted(report[key]) for key, words in _FAULTS.items()}
+    faults = {
+        "lacks": sorted({*report["missing_keys"], *listed - held}),
+        "has no place for": sorted({*report["unexpected_keys"], *held - listed}),
+    }
     faults["has another shape for"] = sorted(entry[0] for entry in report["mismatched_keys"])
     for words, names in faults.items():
         if names:

@@ -8,6 +8,7 @@ An observation has a table of `prompts`, each row's index `prompt`, and K points
 import contextlib
 import copy
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -127,6 +128,9 @@ class DiffusionPolicy(Policy):
             )
             guided = plain[0] + scale * (told - plain[0]) if plain else told
             total = total.index_add(0, rows, guided * per_row(mine[rows], guided))
+        if torch.is_grad_enabled() and not total.requires_grad:  # all steps of a frozen transformer
+            trained = (p for p in self.parameters() if p.requires_grad)
+            total = total + sum(p.flatten()[:0].sum() for p in islice(trained, 1))
         return total.view_as(x)
 
     def evaluate(self, obs: Batch, action: Tensor) -> Outputs:

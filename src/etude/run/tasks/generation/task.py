@@ -73,7 +73,10 @@ class GenerationTask(Task):
         return int(algorithm.minibatch_size) if is_auto else super().units()
 
     def read_files(self) -> prompts.Splits:
-        return captions.load_splits(self.recipe.data)
+        data = self.recipe.data
+        if not (self.has_epochs or self.recipe.eval.loss):  # or a prompt could be on both sides
+            data = data.model_copy(update={"image_keys": []})
+        return captions.load_splits(data)
 
     def absolute_paths(self) -> dict[str, Any]:
         found = prompts.absolute_paths(self.recipe.data.for_the_readers())
@@ -220,6 +223,8 @@ class GenerationTask(Task):
         """Also of the parts that a checkpoint knows nothing of."""
         frozen = self.policy.family.parts(trained=False)
         sums = {name: repr(store.frozen_checksums(part)).encode() for name, part in frozen.items()}
+        settings = self.policy.family.pipeline.scheduler.config.items()
+        sums["scheduler"] = repr(sorted(item for item in settings if item[0][0] != "_")).encode()
         parts = {f"the pipeline's {n}": hashlib.sha256(x).hexdigest() for n, x in sums.items()}
         return self.splits.fingerprints() | parts
 
