@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.cluster.profiler import Profile
+from etude.core.errors import InputError
 from etude.run.job import Job
 
 # Seconds, from `benchmarks/cluster.py latency`; the bytes each second are round figures.
@@ -45,6 +46,11 @@ def layouts(job: Job, profile: Profile, slots: int) -> Iterator[Layout]:
     backend, units = job.recipe.backend.name, profile.units
     widest = min(slots, units)
     each, experts = job.recipe.backend.ranks_per_copy, job.recipe.backend.expert_parallel
+    if each * experts > slots:
+        raise InputError(
+            f"The backend's parallel sizes take {each * experts} devices, and there are {slots}. "
+            "Lower them, or plan for more."
+        )
     copies = max(1, min(slots // each, units) // experts) * experts
     actors = {"single": [1], "fsdp": [widest], "megatron": [copies * each]}.get(backend)
     actors = actors or _counts(widest)

@@ -70,11 +70,13 @@ class Blueprint:
             raise self._refusal("its attention or its positions change with a sequence's length")
         if config.hidden_act != "silu":
             raise self._refusal(f"its activation is {config.hidden_act}, and not silu")
-        if self.latent and any(self.sparse):
-            if not config.norm_topk_prob or config.num_experts_per_tok == 1:
-                raise self._refusal("Megatron would normalise its experts' weights differently")
-            if self._limits_groups() and config.num_experts_per_tok // config.topk_group != 2:
-                raise self._refusal("Megatron would rank its groups of experts differently")
+        if not any(self.sparse):
+            return
+        chosen = config.num_experts_per_tok
+        if chosen == 1 if config.norm_topk_prob else self.latent:
+            raise self._refusal("Megatron would normalise its experts' weights differently")
+        if self.latent and self._limits_groups() and chosen // config.topk_group != 2:
+            raise self._refusal("Megatron would rank its groups of experts differently")
 
     def _limits_groups(self) -> bool:
         return bool(self.config.topk_group < self.config.n_group)
