@@ -162,3 +162,19 @@ def test_a_chunks_value_is_clipped_around_that_of_its_first_action(rollouts):
     outputs = {"value": batch["return"][:, None].expand(3, 2), "entropy": torch.zeros(3)}
     terms = ChunkPPO(ChunkPPO.Config(**keys)).loss(outputs | {"logprob": batch["logprob"]}, batch)
     assert terms["value_loss"][1:].tolist() == [(4 - 3.5) ** 2, (8 - 5.5) ** 2]
+
+
+def test_the_critic_has_a_rate_of_its_own(rollouts):
+    policy, batch = rollouts[ChunkPPO]
+
+    def moves(scale):
+        config = ChunkPPO.Config(critic_lr_scale=scale, epochs=1, minibatch_size=None)
+        backend = backend_for(ChunkPPO(config), copy.deepcopy(policy))
+        backend.learn(dict(batch), progress=0, lr=1e-2)
+        before = dict(policy.named_parameters())
+        return {name: p - before[name] for name, p in backend.policy.named_parameters()}
+
+    plain = moves(1)
+    assert plain["critic.0.weight"].any()
+    expected = {name: x * (20 if name.startswith("critic.") else 1) for name, x in plain.items()}
+    torch.testing.assert_close(moves(20), expected)

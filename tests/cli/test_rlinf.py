@@ -71,7 +71,6 @@ TEXT = {
     "rollout.model.model_path": "some/model",
     "actor.training_backend": "megatron",
 }
-FLOW = ["actor.model.openpi.joint_logprob"]
 
 
 def write(name, text):
@@ -160,7 +159,8 @@ def test_what_can_not_be_converted_is_refused_with_its_cause(text, message):
 def test_ppo_on_chunks():
     recipe, lost = converted(ROBOT | {"algorithm.clip_ratio_c": 3, "algorithm.kl_beta": 0.1})
     algorithm = recipe.algorithm
-    assert lost == FLOW
+    assert not lost and recipe.policy.noisy_steps == "one"
+    assert converted(ROBOT | {"actor.optim.value_lr": 6e-4})[0].algorithm.critic_lr_scale == 20
     assert (algorithm.gamma, algorithm.rollout_steps, algorithm.minibatch_size) == (0.9, 120, 24)
     assert (algorithm.bootstrap, algorithm.average) == ("never", "sequence")
     assert algorithm.dual_clip is None and algorithm.logprob_level == "dimension"
@@ -225,7 +225,7 @@ def test_a_token_mean_is_what_the_micro_batches_make_of_it(changes, average):
 @pytest.mark.parametrize(
     ("base", "key", "value"),
     [
-        (ROBOT, "actor.optim.value_lr", 1e-3),
+        (ROBOT, "actor.model.openpi.joint_logprob", True),
         (ROBOT, "env.train.reward_coef", 5),
         (GROUPS, "env.train.group_size", 1),
         (GROUPS, "rollout.sampling_params.top_k", 50),

@@ -157,3 +157,25 @@ def test_predict_takes_one_observation_or_many_and_says_what_is_wrong():
     ]:
         with pytest.raises(InputError, match=words):
             policy.predict(one | change)
+
+
+@pytest.mark.parametrize("noise", ["sde", "learned"])
+def test_with_one_noisy_step_the_others_follow_the_ode(noise):
+    keyed = {"flow_noise": noise, "noise_range": (0.1, 0.1), "noisy_steps": "one"}
+    head = Flow(3, (2, 1), (3, 2), VlaConfig(flow_steps=4, noise_level=0.7, **keyed))
+    percept = Percept(torch.randn(40, 3), lambda x, t: x.sin() + t[..., None, None])
+    drawn, chunk, logprob = head.sample(percept, keys(40))
+    assert set(drawn[:, 2].flatten().tolist()) == {0, 1, 2, 3}
+    for row, x in enumerate(keys(40).normal(3, 2)):
+        for k, t in enumerate([1, 0.75, 0.5, 0.25]):
+            mean = x - (x.sin() + t) / 4
+            if k == drawn[row, 2, 0, 0]:
+                torch.testing.assert_close(drawn[row, 0], x)
+                std = 0.7 * math.sqrt(t / (1 - min(t, 0.75)) / 4) if noise == "sde" else 0.1
+                mean -= (noise == "sde") * std**2 / (2 * t) * (x + (1 - t) * (x.sin() + t))
+                expected = Normal(mean, std).log_prob(x := drawn[row, 1])[:2, :1]
+                torch.testing.assert_close(logprob[row], expected, atol=1e-4, rtol=1e-4)
+            else:
+                x = mean
+        torch.testing.assert_close(chunk[row], x[:2, :1])
+    torch.testing.assert_close(head.score(percept, drawn)[0], logprob)

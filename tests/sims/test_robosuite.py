@@ -205,6 +205,13 @@ def test_libero_starts_from_an_official_state_and_ends_at_success(libero):
     assert first[0, -1].tolist() == [255, 0, 0] and first[:, 5, 0].argmax() == 31 - 10
 
 
+def test_libero_can_leave_the_gripper_alone_while_it_settles(libero):
+    libero()
+    with scenes(f"libero/{STOVE}", size=32, settle=2, open_gripper=False) as opened:
+        played(opened, ~2, [UP])
+    assert Robosuite.made[0].sent == [[0] * 7] * 2 + [UP]
+
+
 def test_a_chunk_draws_only_its_last_frame_and_leaves_numpy_alone(libero):
     libero()
     before = np.random.get_state()

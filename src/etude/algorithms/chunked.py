@@ -18,7 +18,7 @@ from etude.algorithms.tokens import Anchored
 from etude.core import registry
 from etude.core.batch import Batch, per_row
 from etude.core.config import Config
-from etude.core.interfaces import Context, Outputs
+from etude.core.interfaces import Context, Outputs, Update
 
 Level = Literal["chunk", "action", "dimension"]
 
@@ -87,7 +87,7 @@ def _with_demos(terms: Outputs, outputs: Outputs, config: Any) -> Outputs:
 
 class ChunkPPO(PPO):
     class Config(ChunkSettings, PPO.Config):
-        added_keys = (*PPO.Config.added_keys, "average")
+        added_keys = (*PPO.Config.added_keys, "average", "critic_lr_scale")
 
         lr: float = Field(1e-4, ge=0)
         epochs: int = Field(2, ge=1)
@@ -97,6 +97,8 @@ class ChunkPPO(PPO):
         normalize_reward: bool = False
         reward_level: Literal["chunk", "action"] = "chunk"
         """What has a reward, a value and an advantage of its own. Dimensions share an action's."""
+        critic_lr_scale: float = Field(1.0, gt=0)
+        """The critic's learning rate, as a multiple of the policy's."""
         bootstrap: Literal["time_limit", "never"] = "time_limit"
         average: Literal["sequence", "token"] = "token"
         """Whether each episode weighs the same (sequence), or each chunk (token)."""
@@ -109,6 +111,10 @@ class ChunkPPO(PPO):
                     "logprob_level=chunk one ratio for them all. Set that to action or dimension."
                 )
             return self
+
+    def updates(self) -> dict[str, Update]:
+        critic = ("policy.critic.", self.config.critic_lr_scale)
+        return {"policy": Update(self.loss, self.forward, part_scales=[critic])}
 
     def prepare(self, batch: Batch, ctx: Context) -> Batch:
         mask, rewards, gamma = batch["mask"], batch["rewards"], self.config.gamma

@@ -26,6 +26,7 @@ class Adam:
     Args:
         ranks: Those over which sharded parameters are spread.
         offload: Keep the moments in host memory, and bring in one parameter's at a time.
+        part_scales: Factors of the rate, by how parameters' names begin.
     """
 
     def __init__(
@@ -34,7 +35,12 @@ class Adam:
         config: AlgorithmConfig,
         ranks: Ranks | None = None,
         offload: bool = False,
+        part_scales: Sequence[tuple[str, float]] = (),
     ) -> None:
+        self._factors = {
+            name: next((factor for part, factor in part_scales if name.startswith(part)), 1.0)
+            for name in parameters
+        }
         self.parameters, self.config = parameters, config
         self.ranks, self.offload = ranks or Ranks(), offload
         self._sharded = any(map(is_sharded, parameters.values()))
@@ -60,16 +66,19 @@ class Adam:
         # The fused kernel divides by the scale as it reads, which saves a pass over the gradient.
         scale = (1 / self._shrink(norm)).float()
         kinds = (self.parameters, grads, self.moments["mean"], self.moments["square"])
-        rows = [[local(kind[name]) for kind in kinds] for name in grads]
-        rows = [row for row in rows if row[0].numel()]
+        by_rate: dict[float, list[list[Tensor]]] = {}
+        for name in grads:
+            if (row := [local(kind[name]) for kind in kinds])[0].numel():
+                by_rate.setdefault(lr * self._factors[name], []).append(row)
         with torch.no_grad():
-            if self.offload:
-                for parameter, grad, *moments in rows:
-                    near = [moment.to(parameter.device, copy=True) for moment in moments]
-                    self._apply([[parameter, grad, *near]], lr, scale)
-                    torch._foreach_copy_(moments, near)
-            elif rows:
-                self._apply(rows, lr, scale)
+            for rate, rows in by_rate.items():
+                if self.offload:
+                    for parameter, grad, *moments in rows:
+                        near = [moment.to(parameter.device, copy=True) for moment in moments]
+                        self._apply([[parameter, grad, *near]], rate, scale)
+                        torch._foreach_copy_(moments, near)
+                else:
+                    self._apply(rows, rate, scale)
         self.steps += 1
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -139,7 +148,10 @@ class Adam:
                 mean.copy_(_flushed(beta1 * mean + (1 - beta1) * grad))
                 square.copy_(_flushed(beta2 * square + (1 - beta2) * grad * grad))
                 change = step_size * mean / (square.sqrt() * correction + self.config.adam_eps)
-                parameters[name].copy_(parameters[name] * decay - change)
+                stepped = parameters[name] * decay - change
+                if (factor := self._factors[name]) != 1:
+                    stepped = parameters[name].lerp(stepped, factor)
+                parameters[name].copy_(stepped)
         return norm
 
     def _shrink(self, norm: Tensor) -> Tensor:

@@ -50,7 +50,8 @@ class Step:
 
     def _build_optimiser(self) -> Adam:
         offload = self.ctx.config.cpu_offload
-        return Adam(self._parameters(), self.algorithm.config, self.ctx.ranks, offload)
+        config, scales = self.algorithm.config, self.update.part_scales
+        return Adam(self._parameters(), config, self.ctx.ranks, offload, scales)
 
     def _parameters(self) -> dict[str, Tensor]:
         trained = nn.ModuleDict({name: self.models[name] for name in self.update.trains})

@@ -140,6 +140,8 @@ class Update:
     period: int = 1
     """It runs on every `period`-th minibatch."""
     lr_scale: float = 1.0
+    part_scales: Sequence[tuple[str, float]] = ()
+    """Further factors of the rate, for parameters whose names begin so, such as policy.critic."""
     train_mode: bool = False
     """Whether dropout and batch statistics are on. With them, a ratio does not start at 1."""
 

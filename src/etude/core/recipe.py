@@ -144,7 +144,7 @@ def _read_typed(text: str, as_text: bool) -> Any:
     return parsed["value"]
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
@@ -183,7 +183,7 @@ def read_recipe(
     while path is not None:
         if path.resolve() in layers:
             raise InputError(f"{path} ends up extending itself. Remove one `extends:` line.")
-        settings = _read_yaml(path)
+        settings = read_yaml(path)
         layers[path.resolve()] = path, settings
         parent = settings.pop("extends", None)
         path = None if parent is None else _locate(str(parent), path.parent)

@@ -59,6 +59,13 @@ class Steps:
             t, deviation = self.times[:, k : k + 1], self.deviations[:, k : k + 1]
             yield replace(self, times=t, rates=rate, deviations=deviation)
 
+    def at(self, index: Tensor) -> "Steps":
+        """Return step `index` [B, 1] of each row."""
+        rows = torch.arange(len(index), device=index.device)[:, None]
+        rate = self.rates[rows, index] if isinstance(self.rates, Tensor) else self.rates
+        t, deviation = self.times[rows, index], self.deviations[rows, index]
+        return replace(self, times=t, rates=rate, deviations=deviation)
+
     def mean(self, x: Tensor, velocity: Tensor) -> Tensor:
         """Return the mean of the next point's scored entries."""
         x, velocity = self.scored(x), self.scored(velocity)

@@ -9,6 +9,7 @@ env:
   kwargs:
     cameras: [agentview]
     settle: 15
+    open_gripper: false
 policy:
   name: openvla-oft
   head: parallel_tokens

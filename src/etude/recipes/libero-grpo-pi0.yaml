@@ -12,6 +12,7 @@ policy:
   name: pi0
   chunk: 5
   flow_steps: 4
+  noisy_steps: one
   freeze: [backbone]
 algorithm:
   lr: 5e-6

@@ -12,6 +12,7 @@ policy:
   name: pi0
   chunk: 5
   flow_steps: 4
+  noisy_steps: one
   freeze: [backbone]
 algorithm:
   lr: 5e-6
@@ -23,6 +24,7 @@ algorithm:
   bootstrap: never
   average: sequence
   gamma: 0.998  # 0.99 for each chunk
+  critic_lr_scale: 20
   value_clip: 0.2
   huber_delta: 10
   adam_beta2: 0.95

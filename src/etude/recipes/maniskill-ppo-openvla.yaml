@@ -22,6 +22,7 @@ algorithm:
   epochs: 1
   lr_schedule: constant
   reward_level: action
+  critic_lr_scale: 30
   value_clip: 0.2
   huber_delta: 10
   adam_eps: 1e-8

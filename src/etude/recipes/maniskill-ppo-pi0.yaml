@@ -23,6 +23,7 @@ algorithm:
   logprob_level: dimension
   lr_schedule: constant
   gamma: 0.998  # 0.99 for each chunk
+  critic_lr_scale: 19.6
   value_clip: 0.2
   huber_delta: 10
   adam_beta2: 0.95

@@ -12,6 +12,7 @@ policy:
   name: pi0
   chunk: 5
   flow_steps: 5
+  noisy_steps: one
   freeze: [backbone]
 algorithm:
   lr: 1e-5
@@ -23,6 +24,7 @@ algorithm:
   bootstrap: never
   average: sequence
   gamma: 0.998  # 0.99 for each chunk
+  critic_lr_scale: 10
   value_clip: 0.2
   huber_delta: 10
   adam_beta2: 0.95

@@ -4,5 +4,6 @@ extends: metaworld-ppo-pi0
 policy:
   name: pi05
 algorithm:
+  critic_lr_scale: 20
   lr: 5e-6
   lr_schedule: cosine

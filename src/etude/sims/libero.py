@@ -132,7 +132,7 @@ class LiberoScene(RobosuiteScene):
         if seed < 0:
             self.obs = self.wrapper.set_init_state(self.world.states(self.task)[~seed])
         for _ in range(self.world.settle):
-            self.obs = self.env.step(np.array(_OPEN))[0]
+            self.obs = self.env.step(np.array(_OPEN) * self.world.open_gripper)[0]
 
     def step(self, action: np.ndarray) -> tuple[float, bool, bool, float]:
         self.obs, reward, done, _ = self.env.step(action.astype(np.float64))
@@ -164,6 +164,7 @@ class Libero(Copies):
     Args:
         cameras: With none, the state also has every joint's position and velocity.
         settle: Idle steps before an episode, in which objects drop. They are not counted.
+        open_gripper: Whether the gripper opens in those steps, or gets no command.
     """
 
     name, spare_scenes = "libero", 4
@@ -183,11 +184,13 @@ class Libero(Copies):
         cameras: Sequence[str] = _CAMERAS[:2],
         size: int = 256,
         settle: int = 10,
+        open_gripper: bool = True,
     ) -> None:
         super().__init__()
         seen = cameras_of(cameras, _CAMERAS, size)
         if isinstance(settle, bool) or not isinstance(settle, int) or settle < 0:
             raise SimError(f"env.kwargs.settle={settle} is no number of steps. Give 0 or more.")
+        self.open_gripper = open_gripper
         self.size, self.settle, self._module = size, settle, self.module()
         home = self._imported()
         self.root = Path(home.__file__).parent

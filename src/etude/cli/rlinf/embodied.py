@@ -88,7 +88,8 @@ def _average(resets: bool, keys: Keys) -> Verdict:
 
 
 def _critic_rate(rate: float, keys: Keys) -> Verdict:
-    return SHARED if rate == keys["actor.optim.lr"] else lost("the critic learns at algorithm.lr")
+    scale = rate / keys["actor.optim.lr"]
+    return SHARED if scale == 1 else carried({"algorithm.critic_lr_scale": round(scale, 8)})
 
 
 def _entropy(bonus: float, keys: Keys) -> Verdict:

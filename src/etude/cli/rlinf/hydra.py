@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from etude.core.errors import InputError, first_line
-from etude.core.recipe import _read_yaml, escape
+from etude.core.recipe import escape, read_yaml
 from etude.core.text import read_text
 
 _RESOLVERS: dict[str, Any] = {
@@ -71,7 +71,7 @@ class _Entry:
 
 def compose(file: Path) -> dict[str, Any]:
     """Return every value of a config and of its `defaults`, by dotted key."""
-    settings = _read_yaml(file)
+    settings = read_yaml(file)
     folders = [file.parent, *_search_path(settings.pop("hydra", None), file)]
     try:
         merged = OmegaConf.merge({}, *_layers(_File(file, settings), folders, {}))
@@ -162,7 +162,7 @@ def _open(entry: _Entry, option: str, parent: _File, folders: list[Path]) -> _Fi
         raise InputError(f"{path} ends up among its own defaults. Remove one of those entries.")
     header = None if entry.placed else _HEADER.match(read_text(path))
     package = _package("", header[1]) if header else entry.package
-    return _File(path, _read_yaml(path), entry.group, package, above)
+    return _File(path, read_yaml(path), entry.group, package, above)
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ def _pi_critic_input(detached: bool | None, keys: Keys) -> Verdict:
 def _scored_steps(joint: bool, _: Keys) -> Verdict:
     if joint:
         return lost("RLinf averages the log-probabilities of the denoising steps, and Etude sums")
-    return lost("RLinf then draws and scores one denoising step, and Etude all of them")
+    return carried({"policy.noisy_steps": "one"})
 
 
 def _flow(section: str) -> Table:
@@ -83,7 +83,7 @@ def _flow(section: str) -> Table:
         f"{at}.{{value_vlm_mode,chunk_critic_input,add_value_head,action_chunk}}": SHARED,
         f"{at}.noise_anneal": only(False, why="the noise stays as it is"),
         f"{at}.noise_params": when(lambda keys: keys.get(f"{at}.noise_anneal"), SHARED),
-        f"{at}.ignore_last": only(False, why="every denoising step may explore"),
+        f"{at}.ignore_last": only(False, why="any denoising step may explore"),
         f"{at}.safe_get_logprob {_MODEL}.safe_get_logprob": only(False, why="a step is a normal"),
         f"{at}.disable_dropout": only(True, why="dropout is always off"),
         f"{at}.{{action_env_dim,action_horizon,num_images_in_input,padding_value}}": STATED,
@@ -252,6 +252,9 @@ MLP = Part(
         f"{_MODEL}.obs_dim": STATED,
         f"{_MODEL}.num_action_chunks": only(1, why="an MLP takes one action at a time"),
         "algorithm.reward_type": SHARED,
+        "actor.optim.value_lr": lambda rate, keys: (
+            SHARED if rate == keys["actor.optim.lr"] else lost("the critic learns at algorithm.lr")
+        ),
         "algorithm.logprob_type": only(
             "action_level", "chunk_level", why="an action has one ratio"
         ),

@@ -92,7 +92,7 @@ SIMULATORS = {
                 {"env.states": "official", "eval.states": "official", "env.kwargs.settle": 15}
             ),
             f"{_ENV}.task_suite_name": choice("env.id", _LIBERO),
-            f"{_ENV}.reset_gripper_open": only(True, why="the gripper opens before an episode"),
+            f"{_ENV}.reset_gripper_open": to("env.kwargs.open_gripper"),
             f"{_ENV}.use_step_penalty": only(False, why="a step costs nothing"),
             f"{_ENV}.specific_reset_id": only(None, why="every official state is a start"),
             f"{_ENV}.perturbation_suffix": lost("set env.id to libero-plus/... or libero-pro/..."),

@@ -9,7 +9,7 @@ from etude.core.config import Config
 
 class ChunkConfig(Config):
     free = ("cache_features",)
-    added_keys: ClassVar[tuple[str, ...]] = ("guidance",)
+    added_keys: ClassVar[tuple[str, ...]] = ("guidance", "noisy_steps")
     of_one_run: ClassVar[tuple[str, ...]] = (
         *("model", "freeze", "lora", "lora_alpha", "lora_targets", "value_head", "cache_features"),
     )
@@ -39,6 +39,8 @@ class ChunkConfig(Config):
     """Denoising steps of a flow head."""
     flow_noise: Literal["sde", "learned"] = "sde"
     """How a flow head explores: Flow-SDE, or Flow-Noise with its learned deviation."""
+    noisy_steps: Literal["all", "one"] = "all"
+    """Whether each denoising step explores and is scored, or one at random, which costs less."""
     noise_level: float = Field(0.5, ge=0)
     """Flow-SDE's η."""
     noise_range: tuple[PositiveFloat, PositiveFloat] = (0.08, 0.16)

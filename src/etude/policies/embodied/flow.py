@@ -1,14 +1,17 @@
 """Flow matching (π0, arXiv:2410.24164), with the likelihoods of πRL (arXiv:2510.25889).
 
 To explore, each denoising step is a normal, as `etude.policies.denoising` has it. What is drawn is
-the whole chain, whose steps are then scored.
+the whole chain, whose steps are then scored. If only one step explores, it is that step's two
+points and, filling a third, its number.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from etude.core.batch import per_row
 from etude.core.rng import Rng
 from etude.policies.denoising import Steps, euler, sde_deviation, sde_mean
 from etude.policies.embodied.config import ChunkConfig
@@ -30,6 +33,7 @@ class Flow(Head):
         super().__init__()
         self.shape, self.padded, self.steps = shape, padded, config.flow_steps
         self.noise_level, self.noise_range = config.noise_level, config.noise_range
+        self.one_step = config.noisy_steps == "one"
         learned = config.flow_noise == "learned"
         self.noise = nn.Linear(width, self.steps * math.prod(shape)) if learned else None
 
@@ -70,11 +74,26 @@ class Flow(Head):
         zeros = percept.summary.new_zeros(steps.times.shape[0], 1, *self.padded)
         start = zeros if rng is None else rng.normal(1, *self.padded)
         noisy = self.noise is not None or self.noise_level > 0
+        if self.one_step and noisy and rng is not None:
+            return self._sample_one(field, steps, start, rng)
         chain, logprobs = steps.sample(field, start, rng if noisy else None)
         logprob = torch.zeros_like(self._scored(zeros))
         for step in logprobs:
             logprob += step
         return chain, self._scored(chain[:, -1]), logprob[:, 0]
+
+    def _sample_one(
+        self, field: Velocity, steps: Steps, start: Tensor, rng: Rng
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """πRL's mixed sampling. A step without deviation is the ODE's."""
+        index = (rng.uniform(1) * self.steps).long().clamp(max=self.steps - 1)
+        chosen = per_row(index == torch.arange(self.steps, device=index.device), steps.deviations)
+        mixed = replace(steps, deviations=steps.deviations * chosen)
+        chain, logprobs = mixed.sample(field, start, rng)
+        rows = torch.arange(len(index), device=index.device)[:, None]
+        number = per_row(index, start).expand_as(start).to(chain.dtype)
+        drawn = torch.cat([chain[rows, index], chain[rows, index + 1], number], 1)
+        return drawn, self._scored(chain[:, -1]), torch.cat(logprobs, 1)[rows, index][:, 0]
 
     def decode(self, percept: Percept, noise: Tensor) -> Tensor:
         """Return the chunk to which the ODE takes `noise`: [B, T, D], or [B, 1, D] for all."""
@@ -89,7 +108,10 @@ class Flow(Head):
         return Percept(told.summary, lambda x, t: without(x, t).lerp(given(x, t), weight))
 
     def score(self, percept: Percept, drawn: Tensor) -> tuple[Tensor, Tensor]:
-        x, steps = drawn[:, :-1], self._steps(percept)
+        steps = self._steps(percept)
+        if self.one_step:
+            drawn, steps = drawn[:, :2], steps.at(drawn[:, 2:, 0, 0].long())
+        x = drawn[:, :-1]
         velocity = self._velocity(percept)(x, steps.times).float()
         logprob, entropy = steps.score(drawn[:, 1:], steps.mean(x, velocity))
         return logprob.sum(1), entropy.sum(1)
