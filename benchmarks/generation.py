@@ -50,7 +50,7 @@ def measure(seed: int, out: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[20, 21, 22])
     parser.add_argument("--keep", type=Path, help="a new folder for the runs and their samples")
     arguments, missed = parser.parse_args(), []
     torch.set_num_threads(1)

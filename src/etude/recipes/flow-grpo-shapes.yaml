@@ -31,7 +31,7 @@ stages:
       minibatch_size: 64
       examples: 1024
     train:
-      steps: 81_920
+      steps: 204_800
   - name: rl
     extends: flow-grpo
     policy:
