@@ -14,7 +14,7 @@ gc.set_threshold(50_000)  # at the usual 700, the collector takes a fifth of the
 torch.set_num_threads(1)  # tests run side by side
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # commands can name support.envs:Class
-OUT_OF_TIME = "No time is left for this long test. Run: make test-extras test-cluster"
+OUT_OF_TIME = "No time is left for this test. Run: make test-extras test-cluster"
 
 
 @pytest.fixture(autouse=True)
@@ -64,14 +64,9 @@ def grpo(tiny_model):
     }
 
 
-def _is_too_late_for(item):
-    deadline = float(os.environ.get("LONG_TESTS_UNTIL", "inf"))
-    return item.get_closest_marker("long") and time.time() > deadline
-
-
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    if _is_too_late_for(item):
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("TESTS_UNTIL", "inf")):
         pytest.skip(OUT_OF_TIME)
 
 

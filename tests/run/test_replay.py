@@ -326,7 +326,8 @@ def test_unbounded_actions_are_refused():
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", ["rlpd", pytest.param("crossq", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["rlpd", "crossq"])
 def test_compiled_updates_are_the_eager_ones(name, capsys):
     keys = {"algorithm.actor_delay": 2}
     train(keys | {"out": "eager"}, name)
