@@ -236,6 +236,35 @@ def test_robots_drop_out_and_come_back(capfd):
     assert servers[1].returncode == 0
 
 
+def test_a_pilot_that_dies_during_a_call_is_started_again(monkeypatch, capsys):
+    class Doomed:
+        """Seems alive until it is asked something."""
+
+        def __init__(self, build):
+            self.asked = False
+
+        def send(self, *_):
+            self.asked = True
+
+        def receive(self):
+            if self.asked:
+                raise live.Died
+
+        def is_alive(self):
+            return not self.asked
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(live, "Worker", Doomed)
+    crew = live._Crew("Robot 0", None, None)
+    for _ in range(4):
+        crew.tend(0, bytes, alone=True)
+    assert capsys.readouterr().err.count("is started again") == 3
+    with pytest.raises(Exception, match="keeps dying"):
+        crew.tend(0, bytes, alone=True)
+
+
 @pytest.mark.extras
 @pytest.mark.parametrize("recipe", ["dsrl", "rlt"])
 def test_a_frozen_policy_is_steered(taught, recipe):

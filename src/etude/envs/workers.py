@@ -64,6 +64,10 @@ def without_a_screen() -> dict[str, str]:
     return {"SDL_VIDEODRIVER": "dummy"} | ({} if kind == "" else {"MUJOCO_GL": kind or "egl"})
 
 
+class Died(EtudeError):
+    """A worker's process has ended, where a reply was due."""
+
+
 class Worker:
     """A process that calls the methods of what `build` returns. Its first reply is that it has."""
 
@@ -97,7 +101,7 @@ class Worker:
             reply = self._pipe.recv()
         except (EOFError, OSError):
             who = "An environment worker" if index is None else f"Environment worker {index}"
-            raise EtudeError(
+            raise Died(
                 f"{who} died with status {self._process.wait()}. Run with env.workers=0 to see "
                 "why; the same command resumes."
             ) from None

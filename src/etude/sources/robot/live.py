@@ -17,7 +17,7 @@ from etude.core.errors import EtudeError, InputError
 from etude.core.tree import tree_map
 from etude.data.replay import Replay
 from etude.data.spool import Spool
-from etude.envs.workers import Worker
+from etude.envs.workers import Died, Worker
 from etude.robots.client import Address
 from etude.sources.divisible import Divisible, Records, State
 from etude.sources.replayed import Replayed
@@ -50,6 +50,10 @@ class _Crew:
             warn(f"The policy's process for {self.name} has died, and is started again.")
             self.close()
             self._restarts = restarts
+        with contextlib.suppress(Died):  # since that look; the next one starts it again
+            self._instruct(version, weights, alone)
+
+    def _instruct(self, version: int, weights: Callable[[], bytes], alone: bool) -> None:
         if self._worker is None:
             self._worker, self._version, self.driving = Worker(self._build), None, False
             self._worker.receive()
@@ -62,6 +66,8 @@ class _Crew:
             try:
                 self._call("go", self._find())
                 self.driving = True
+            except Died:
+                raise
             except EtudeError as error:
                 if not self._next_try and (alone or isinstance(error, InputError)):
                     raise
@@ -76,8 +82,9 @@ class _Crew:
         self._is_out, self._restarts = self._is_out and not self.driving, 0
 
     def pause(self) -> None:
-        if self.driving and self._worker and self._worker.is_alive():
-            self._call("pause")
+        if self.driving and self._worker:
+            with contextlib.suppress(Died):
+                self._call("pause")
         self.driving = False
 
     def close(self) -> None:
