@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from families.openvla_cases import SIDE, WORDS, statistics
 
-from etude.policies.embodied.families.openvla_prismatic import upstream
+from etude.policies.embodied.families.openvla.prismatic import upstream
 
 WIDTH, END, BINS = 32, 32000, 256
 TRAP = "raise SystemExit('the code of a checkpoint ran')\n"

@@ -14,9 +14,10 @@ from etude.core import registry
 from etude.core.embodiment import pack_texts, single_observation
 from etude.core.errors import InputError
 from etude.core.tree import tree_map
+from etude.policies import checkpoints
 from etude.policies.embodied import building
 from etude.policies.embodied.export import export
-from etude.policies.embodied.families import checkpoints
+from etude.policies.embodied.families.base import recognise
 from etude.policies.embodied.network import Origin
 
 pytestmark = pytest.mark.families
@@ -48,7 +49,7 @@ def case(request, tmp_path_factory):
 def opened(case, folder=None, body=None, **keys):
     folder, body = folder or case.folder, body or case.body
     family = registry.find("model", case.name, "policy.name")
-    config = family.Config(**checkpoints.stated_keys(folder) | {"model": str(folder)} | keys)
+    config = family.Config(**recognise(folder) | {"model": str(folder)} | keys)
     return building.build(family, config, body, family.published(config, body), Origin())
 
 
@@ -123,7 +124,7 @@ def test_upstream_loads_an_export_with_merged_adapters(case):
     )
     (folder := Path("out").absolute()).mkdir()
     export(policy, "hf", folder)
-    assert checkpoints.stated_keys(folder)["robot"] == case.own["robot"]
+    assert recognise(folder)["robot"] == case.own["robot"]
     with torch.no_grad():
         assert_acts_as_upstream(case, policy, folder)
 

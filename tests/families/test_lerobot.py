@@ -26,7 +26,7 @@ from etude.core.errors import InputError
 from etude.core.rng import Rng
 from etude.policies.embodied import building
 from etude.policies.embodied.export import export
-from etude.policies.embodied.families import checkpoints
+from etude.policies.embodied.families.base import recognise
 from etude.policies.embodied.network import Origin
 
 pytestmark = pytest.mark.families
@@ -53,7 +53,7 @@ def saved(root):
 
 def build(folder, cameras=("front",), sizes=(1, 2), **keys):
     robot = Embodiment({name: [8, 8] for name in sorted(cameras)}, *sizes, fps=10)
-    stated = {k: v for k, v in checkpoints.stated_keys(folder).items() if v is not None}
+    stated = {k: v for k, v in recognise(folder).items() if v is not None}
     family = registry.find("model", stated["name"], "policy.name")
     trust = {"remote_code": stated["name"] == "pi0-fast"}
     config = family.Config(**stated | trust | {"model": str(folder)} | keys)

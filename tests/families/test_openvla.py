@@ -28,8 +28,9 @@ from support.embodied import train
 import etude
 from etude.backends.single import _recomputed
 from etude.core.rng import Rng
-from etude.policies.embodied.families import checkpoints, openvla_inputs
-from etude.policies.embodied.families.openvla_prismatic import upstream
+from etude.policies import checkpoints
+from etude.policies.embodied.families.openvla import inputs as openvla_inputs
+from etude.policies.embodied.families.openvla.prismatic import upstream
 
 pytestmark = pytest.mark.families
 

@@ -26,8 +26,8 @@ from families.openvla_models import WIDTH, evaluation, for_libero, save_tiny
 
 import etude
 from etude.core import store
-from etude.policies.embodied.families import openvla_inputs
-from etude.policies.embodied.families.openvla_prismatic import upstream
+from etude.policies.embodied.families.openvla import inputs as openvla_inputs
+from etude.policies.embodied.families.openvla.prismatic import upstream
 
 pytestmark = pytest.mark.families
 NAME = "openvla-oft"

@@ -27,7 +27,7 @@ from omegaconf import OmegaConf
 
 import etude
 from etude.core.rng import Rng
-from etude.policies.embodied.families.starvla_files import upstream
+from etude.policies.embodied.families.starvla.files import upstream
 
 pytestmark = pytest.mark.families
 NAME, HORIZON = "starvla", 4

@@ -11,12 +11,12 @@ import torch
 from etude.core.embodiment import Embodiment, Normalization
 from etude.core.errors import InputError
 from etude.core.rng import Rng
-from etude.policies.embodied.families import checkpoints
+from etude.policies.embodied.families.base import recognise
 from etude.policies.embodied.families.dexbotic import Dexbotic
-from etude.policies.embodied.families.dreamzero import DreamZero
-from etude.policies.embodied.families.dreamzero_flow import JointFlow
-from etude.policies.embodied.families.groot import GrootN15, GrootN16
-from etude.policies.embodied.families.groot_robots import RobotConfig, RobotFlow, statistics
+from etude.policies.embodied.families.dreamzero.flow import JointFlow
+from etude.policies.embodied.families.dreamzero.network import DreamZero
+from etude.policies.embodied.families.groot.network import GrootN15, GrootN16
+from etude.policies.embodied.families.robots import RobotConfig, RobotFlow, statistics
 from etude.policies.embodied.network import Origin, Percept
 
 BODY = Embodiment({"front": [8, 8]}, 1, 2)
@@ -39,7 +39,7 @@ def written(folder, files):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_a_checkpoint_is_claimed_by_its_own_family_and_refused_by_the_others(family, tmp_path):
     model = written(tmp_path, {"config.json": CONFIGS[family]})
-    assert checkpoints.stated_keys(tmp_path)["name"] == family.kind
+    assert recognise(tmp_path)["name"] == family.kind
     for other in CONFIGS.keys() - {family}:
         with pytest.raises(InputError, match=f"no {other.kind} checkpoint.*name={family.kind}"):
             other(BODY, other.Config(model=model), Origin())

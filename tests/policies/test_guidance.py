@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from etude.core.embodiment import Embodiment, Normalization, pack_texts
 from etude.core.rng import Rng
 from etude.policies.embodied.building import build
+from etude.policies.embodied.families.pi0.network import Pi0, Pi05
 from etude.policies.embodied.network import Origin
-from etude.policies.embodied.pi0 import Pi0, Pi05
 from etude.policies.embodied.vla import Vla
 
 ROBOT, KEYS = Embodiment({"front": [32, 32]}, state_size=3, action_size=3), torch.arange(2)

@@ -10,7 +10,7 @@ from safetensors.torch import load, save_file
 from etude.core import registry, skeleton
 from etude.core.embodiment import Embodiment, Normalization
 from etude.core.errors import DamagedError, InputError
-from etude.policies.embodied.families import checkpoints
+from etude.policies.embodied.families.base import recognise
 from etude.policies.embodied.families.lerobot.layout import Layout
 from etude.policies.embodied.network import Origin
 
@@ -57,7 +57,7 @@ def build(name, folder, **keys):
 
 @pytest.mark.parametrize(("stated", "name"), TYPES.items())
 def test_a_checkpoint_names_its_family_and_others_refuse_it(stated, name, tmp_path):
-    keys = checkpoints.stated_keys(checkpoint(tmp_path, type=stated))
+    keys = recognise(checkpoint(tmp_path, type=stated))
     assert (keys["name"], keys["chunk"]) == (name, 3)
     for other in set(TYPES.values()) - {name}:
         with pytest.raises(InputError, match=f"no {other} checkpoint, but one of {name}"):
@@ -104,7 +104,7 @@ def test_a_layout_is_stored_flat_and_is_then_no_checkpoint(tmp_path):
     assert all(path.is_file() for path in stored.iterdir())
     assert Layout.read(stored) == layout
     assert layout.files.keys() == {"s.safetensors", "tokenizer/vocab.json"}
-    assert checkpoints.stated_keys(stored) == {}
+    assert recognise(stored) == {}
 
 
 @pytest.mark.parametrize(

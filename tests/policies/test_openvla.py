@@ -12,11 +12,12 @@ from families.openvla_cases import ONE_EYE, TWO_EYES, opened, statistics
 import etude
 from etude.core.embodiment import Normalization
 from etude.core.recipe import read_recipe
-from etude.policies.embodied.families import checkpoints, openvla_conventions
-from etude.policies.embodied.families.openvla import OpenVla
-from etude.policies.embodied.families.openvla_heads import ActionTokens, Gripper, Prediction
-from etude.policies.embodied.families.openvla_oft import OpenVlaOft
-from etude.policies.embodied.families.starvla import StarVla
+from etude.policies.embodied.families.base import recognise
+from etude.policies.embodied.families.openvla import conventions
+from etude.policies.embodied.families.openvla.heads import ActionTokens, Gripper, Prediction
+from etude.policies.embodied.families.openvla.network import OpenVla
+from etude.policies.embodied.families.openvla.oft import OpenVlaOft
+from etude.policies.embodied.families.starvla.network import StarVla
 from etude.run.job import Job
 
 LIBERO = replace(ONE_EYE, action_low=[-1.0] * 7, action_high=[1.0] * 7)
@@ -61,11 +62,11 @@ def bounds(shift, scale):
     ],
 )
 def test_the_files_beside_one_config_tell_the_family(files, keys):
-    assert checkpoints.stated_keys(prismatic(files)) == keys
+    assert recognise(prismatic(files)) == keys
 
 
 def test_a_run_of_starvla_is_recognised():
-    assert checkpoints.stated_keys(starvla()) == {"name": "starvla", "chunk": 16, "flow_steps": 3}
+    assert recognise(starvla()) == {"name": "starvla", "chunk": 16, "flow_steps": 3}
 
 
 @pytest.mark.parametrize("text", [b"", b"[1]", b"{", b"\xff\xfe\x00", b'{"framework": "pt"}'])
@@ -151,17 +152,17 @@ def test_starvla_does_not_guess(framework, data, message):
 def test_written_statistics_are_read_as_they_were():
     config = OpenVlaOft.Config(gripper="low_opens")
     scale = Normalization("quantile", [0.5] * 8, [2.0] * 8, [0.3] * 6 + [0], [0.1] * 6 + [1])
-    known = openvla_conventions.written_statistics({}, config, scale, "proprio")
+    known = conventions.written_statistics({}, config, scale, "proprio")
     again = published(OpenVlaOft, prismatic(L1, known), proprio=True, gripper="low_opens")
     for name in ("state_shift", "state_scale", "action_shift", "action_scale"):
         np.testing.assert_allclose(getattr(again, name), getattr(scale, name), atol=1e-7)
 
 
 def test_a_recipe_does_not_quietly_change_what_a_model_was_trained_with(capsys):
-    openvla_conventions.write_notes(OpenVla.Config(), folder := prismatic())
+    conventions.write_notes(OpenVla.Config(), folder := prismatic())
     with pytest.raises(etude.InputError, match=r"misread\. Set policy\.gripper=auto"):
         opened("openvla", folder, gripper="low_opens")
-    openvla_conventions.require_as_trained(folder, OpenVla.Config(center_crop=False))
+    conventions.require_as_trained(folder, OpenVla.Config(center_crop=False))
     assert "policy.center_crop=True" in capsys.readouterr().err
 
 

@@ -11,8 +11,8 @@ from transformers.image_processing_backends import PilBackend
 from etude.backends.single import _recomputed
 from etude.core.embodiment import Embodiment, Normalization, pack_texts
 from etude.policies.embodied.building import build
+from etude.policies.embodied.families.pi0.network import Pi0, Pi05
 from etude.policies.embodied.network import Origin
-from etude.policies.embodied.pi0 import Pi0, Pi05
 
 ROBOT = Embodiment({"front": [32, 32], "wrist": [24, 48]}, state_size=3, action_size=3)
 TEXTS = ["put the red block on the yellow plate", " lift_it\nup ", ""]

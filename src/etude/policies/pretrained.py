@@ -1,7 +1,6 @@
 """Opens `transformers` models without running any code that comes with them."""
 
-import os
-import re
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from etude.core.errors import DamagedError, InputError, first_line, require, suggest
+from etude.core.errors import DamagedError, InputError, first_line, require
+from etude.policies.checkpoints import not_on_the_hub, require_hub_name
 from etude.policies.vision import FAMILIES, Sight
 
 T = TypeVar("T")
@@ -40,6 +40,8 @@ class Files:
         if not weights:
             return auto.from_config(config, trust_remote_code=False, **form)
         form |= {"config": config, "weights_only": True, "output_loading_info": True}
+        # An auto class looks for adapters under options of their own, and would ask the hub.
+        form["adapter_kwargs"] = {"local_files_only": self.local}
         model, report = auto.from_pretrained(self.name, **form, **self.options)
         if missing := sorted(report["missing_keys"]):
             raise DamagedError(
@@ -80,7 +82,6 @@ def _disarm(config: Any) -> None:
 
 def locate(name: str, read: Callable[[Files], T]) -> T:
     """Return what `read` makes of a folder or a hub name, and put its failures into words."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
     if path.is_dir():
@@ -95,22 +96,15 @@ def locate(name: str, read: Callable[[Files], T]) -> T:
                 f"The model in {name} can't be opened ({first_line(error)}). If a file is damaged, "
                 "copy or download it again."
             ) from None
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and path.parent.is_dir()):
-        beside = path.parent.iterdir() if path.parent.is_dir() else ()
-        hint = suggest(name, [str(other) for other in beside if other.is_dir()])
-        raise InputError(f"There is no model folder {name}. {hint or 'Check the path.'}")
-    for local in (True, False):  # a cached model needs no network
-        try:
-            return _attempt(read, Files(name, local))
-        except (InputError, MemoryError):
-            if not local:
-                raise
-        except Exception as error:
-            reason = first_line(error)
-    raise InputError(
-        f"'{name}' is not a folder here, and the Hugging Face hub gave no such model ({reason}). "
-        "Check the name, the connection and, for a gated model, `hf auth login`."
-    )
+    require_hub_name(name, ownerless=True)
+    with contextlib.suppress(Exception):
+        return _attempt(read, Files(name, local=True))  # a cached model needs no network
+    try:
+        return _attempt(read, Files(name, local=False))
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise not_on_the_hub(name, error) from None
 
 
 def _attempt(read: Callable[[Files], T], files: Files) -> T:

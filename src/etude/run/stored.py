@@ -139,10 +139,10 @@ def open_stored(name: str | Path) -> Stored | None:
 
 
 def _is_published(folder: Path) -> bool:
-    from etude.policies.embodied.families import checkpoints
+    from etude.policies.embodied.families.base import recognise
 
     marks = ("config.json", "model_index.json", "vae/config.json")
-    return any((folder / mark).exists() for mark in marks) or bool(checkpoints.stated_keys(folder))
+    return any((folder / mark).exists() for mark in marks) or bool(recognise(folder))
 
 
 def require_stored(name: str, key: str) -> Stored:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from etude.core import store
 from etude.core.errors import DamagedError, InputError, first_line
 from etude.policies import lora
+from etude.policies.checkpoints import read_json, require_fit, write_tensors
 from etude.policies.diffusion.families import FAMILIES, Family
-from etude.policies.embodied.families.checkpoints import read_json, write_tensors
 
 INDEX, ADAPTER, LORA_FILE = "model_index.json", "adapter", "pytorch_lora_weights.safetensors"
 _CHECKSUMS, _CHECKSUMS_FORMAT = "checksums.json", 1
@@ -119,18 +119,12 @@ def _model(cls: Any, folder: Path, weights: bool) -> Any:
         raise
     except Exception as error:
         raise _unreadable(folder, error) from None
-    faults = {
-        "lacks": sorted({*report["missing_keys"], *listed - held}),
-        "has no place for": sorted({*report["unexpected_keys"], *held - listed}),
-    }
-    faults["has another shape for"] = sorted(entry[0] for entry in report["mismatched_keys"])
-    for words, names in faults.items():
-        if names:
-            raise InputError(
-                f"{folder} does not fit its own config: it {words} {names[0]}"
-                f"{f' and {len(names) - 1} more' if names[1:] else ''}. Nothing was loaded. Give "
-                "a whole checkpoint of this family."
-            )
+    require_fit(
+        str(folder),
+        lacking={*report["missing_keys"], *listed - held},
+        spare={*report["unexpected_keys"], *held - listed},
+        misshapen=[entry[0] for entry in report["mismatched_keys"]],
+    )
     return model
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from etude.core.embodiment import Embodiment, Normalization
 from etude.core.errors import InputError
-from etude.policies.embodied.families import checkpoints
+from etude.policies import checkpoints
 from etude.policies.embodied.network import Origin
 from etude.policies.worlds.model import DynamicsConfig
 from etude.policies.worlds.video import Video

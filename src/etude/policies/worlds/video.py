@@ -16,7 +16,7 @@ from etude.core.embodiment import Embodiment, Observation
 from etude.core.errors import InputError, require
 from etude.core.rng import Rng
 from etude.core.store import write_json
-from etude.policies.embodied.families import checkpoints
+from etude.policies import checkpoints
 from etude.policies.embodied.layers import perceptron
 from etude.policies.embodied.network import Origin
 from etude.policies.worlds.model import Dynamics, DynamicsConfig

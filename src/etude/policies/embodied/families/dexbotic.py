@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from etude.core.embodiment import Normalization, Observation
 from etude.core.errors import InputError, first_line
-from etude.policies.embodied.families import checkpoints
-from etude.policies.embodied.families.groot_robots import (
+from etude.policies import checkpoints
+from etude.policies.embodied.families.robots import (
     Files,
     Robot,
     RobotConfig,

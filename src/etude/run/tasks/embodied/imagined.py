@@ -10,8 +10,8 @@ from etude.core.errors import InputError
 from etude.data.recordings import Recordings, RecordingsConfig
 from etude.envs.embodied.factory import IMAGINED, SceneConfig, SceneFactory
 from etude.envs.embodied.scenes import Scenes, World
+from etude.policies import checkpoints
 from etude.policies.embodied import building
-from etude.policies.embodied.families import checkpoints
 from etude.policies.embodied.network import Origin
 from etude.policies.worlds import opensora
 from etude.policies.worlds.model import WorldModel

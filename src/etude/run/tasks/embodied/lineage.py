@@ -10,13 +10,13 @@ from etude.core import registry, shards, store
 from etude.core.embodiment import Embodiment, Normalization, require_match
 from etude.core.errors import DamagedError, InputError
 from etude.core.recipe import Draft, escape
+from etude.policies import checkpoints
 from etude.policies.embodied import building, families
 from etude.policies.embodied.config import ChunkConfig
-from etude.policies.embodied.families import checkpoints
+from etude.policies.embodied.families.base import recognise
 from etude.policies.embodied.tokens import ParallelTokens
 from etude.run.stored import Stored, open_stored
 
-_OWN_FORMATS = ("pi0", "pi05")
 _EXPORT, _EXPORTED_KEYS = "embodiment.json", ("chunk", "prompt_tokens")
 
 
@@ -27,12 +27,10 @@ def networks() -> list[str]:
 def published_keys(model: str | Path) -> dict[str, Any]:
     """Return the policy's keys that a published policy's folder states, or nothing for another."""
     try:
-        config = checkpoints.read_json((folder := Path(model).expanduser()) / "config.json")
+        checkpoints.read_json((folder := Path(model).expanduser()) / "config.json")
     except (OSError, DamagedError):  # whoever opens it will say so
         return {}
-    if config.get("model_type") in _OWN_FORMATS:
-        keys = {"name": config["model_type"], "flow_steps": config.get("num_inference_steps")}
-    elif not folder.is_dir() or not (keys := checkpoints.stated_keys(folder)):
+    if not folder.is_dir() or not (keys := recognise(folder)):
         return {}
     keys |= {key: value for key, value in _export(model).items() if key in _EXPORTED_KEYS}
     return {key: value for key, value in keys.items() if value is not None}
@@ -68,10 +66,10 @@ def inherit(draft: Draft, named: bool) -> None:
     if not model or all(f"policy.{key}" in draft.values for key in usual):
         return
     if (stored := open_stored(model)) is None:
-        if draft.lookup("policy.name") in registry.built_in("model", families.__name__):
-            model = str(checkpoints.locate(model))  # a hub name states its keys too
+        if (name := draft.lookup("policy.name")) in registry.built_in("model", families.__name__):
+            model = registry.find("model", name, "policy.name").locate(model)  # it states keys too
         stated = published_keys(model)
-        if draft.lookup("policy.name") in (None, stated.get("name")):  # or it is refused by name
+        if name in (None, stated.get("name")):  # or it is refused by name
             for key, value in stated.items():
                 draft.values.setdefault(f"policy.{key}", value)
         return

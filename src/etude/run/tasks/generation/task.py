@@ -15,12 +15,12 @@ from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.data import captions, prompts, shapes
 from etude.policies import lora
+from etude.policies.checkpoints import locate
 from etude.policies.diffusion import folders, tiny
 from etude.policies.diffusion.config import PipelineConfig
 from etude.policies.diffusion.families import Family
 from etude.policies.diffusion.policy import DiffusionPolicy
 from etude.policies.diffusion.trail import Trail
-from etude.policies.embodied.families.checkpoints import locate
 from etude.rewards.pictures import PictureScorer
 from etude.rewards.reward import Failures
 from etude.run.stored import Stored, open_stored

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from etude.core.console import warn
 from etude.core.embodiment import Embodiment, Normalization, Observation, unpack_texts
 from etude.core.errors import DamagedError, InputError, first_line
-from etude.policies.embodied.families import checkpoints
+from etude.policies import checkpoints
 from etude.policies.embodied.families.base import Family, FamilyConfig
 from etude.policies.embodied.families.lerobot.layout import ACTION, IMAGES, STATE, Layout, unscaled
 from etude.policies.embodied.network import Features, Origin
@@ -49,7 +49,7 @@ class Lerobot(Family):
     """
 
     Config = LerobotConfig
-    format = "lerobot"
+    formats = ("lerobot",)
     types: ClassVar[tuple[str, ...]]
     extra: ClassVar[str]
     layers: ClassVar[tuple[str, ...]] = ()

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from etude.core.embodiment import Observation
 from etude.core.rng import Rng
+from etude.policies import checkpoints
 from etude.policies.denoising import Steps, euler, sde_deviation
-from etude.policies.embodied.families import checkpoints
 from etude.policies.embodied.families.lerobot.base import Lerobot, require_no_conventions
 from etude.policies.embodied.flow import Flow
 from etude.policies.embodied.network import Features, Percept

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from etude.core.errors import InputError
-from etude.policies.embodied.families import checkpoints
+from etude.policies import checkpoints
 from etude.policies.embodied.families.lerobot.base import Batch, LerobotConfig, padded, pooled
 from etude.policies.embodied.families.lerobot.flowing import Denoiser, LerobotFlow, bucket
 from etude.policies.embodied.network import Features

@@ -18,7 +18,7 @@ from torch import Tensor
 from etude.core.console import warn
 from etude.core.embodiment import Embodiment, Normalization
 from etude.core.errors import DamagedError, InputError, first_line
-from etude.policies.embodied.pi0_statistics import read_statistics
+from etude.policies.embodied.families.pi0.statistics import read_statistics
 
 STATE, ACTION, IMAGES = "observation.state", "action", "observation.images."
 _DOCUMENTS = ("config.json", "policy_preprocessor.json", "policy_postprocessor.json")

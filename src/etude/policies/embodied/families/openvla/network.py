@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from etude.core.embodiment import Embodiment, Normalization, Observation
 from etude.core.errors import InputError
-from etude.policies.embodied.families import openvla_conventions as conventions
-from etude.policies.embodied.families.openvla_heads import Continuation
-from etude.policies.embodied.families.openvla_prismatic import Prismatic, PrismaticConfig, variant
+from etude.policies.embodied.families.openvla import conventions
+from etude.policies.embodied.families.openvla.heads import Continuation
+from etude.policies.embodied.families.openvla.prismatic import Prismatic, PrismaticConfig, variant
 from etude.policies.embodied.network import Features, Origin, Percept
 
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from etude.core.embodiment import Embodiment, Normalization, Observation
 from etude.core.errors import InputError
+from etude.policies import checkpoints
 from etude.policies.embodied.config import ChunkConfig
-from etude.policies.embodied.families import checkpoints
-from etude.policies.embodied.families import openvla_conventions as conventions
-from etude.policies.embodied.families.openvla_heads import Gripper, PredictedMean, Prediction
-from etude.policies.embodied.families.openvla_prismatic import (
+from etude.policies.embodied.families.openvla import conventions
+from etude.policies.embodied.families.openvla.heads import Gripper, PredictedMean, Prediction
+from etude.policies.embodied.families.openvla.prismatic import (
     Prismatic,
     PrismaticConfig,
     upstream,

@@ -25,7 +25,7 @@ from etude.core import store
 from etude.core.embodiment import Embodiment, Normalization, Observation, unpack_texts
 from etude.core.errors import DamagedError, InputError, first_line, suggest
 from etude.core.rng import Rng
-from etude.policies.embodied.families import checkpoints
+from etude.policies import checkpoints
 from etude.policies.embodied.families.base import Family, FamilyConfig
 from etude.policies.embodied.flow import Flow
 from etude.policies.embodied.network import Origin, Percept

@@ -6,7 +6,7 @@ import numpy as np
 
 from etude.core.embodiment import Embodiment, Normalization, Observation
 from etude.core.errors import InputError
-from etude.policies.embodied.families.groot_robots import (
+from etude.policies.embodied.families.robots import (
     Files,
     Robot,
     RobotFamily,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from etude.core.errors import InputError
 from etude.core.rng import Rng
 from etude.policies.denoising import Steps, sde_deviation
-from etude.policies.embodied.families.groot_robots import RobotFamily, RobotFlow
+from etude.policies.embodied.families.robots import RobotFamily, RobotFlow
 from etude.policies.embodied.network import Percept
 
 # Upstream fixes these in its code: of its 16 steps, the others repeat the last velocity.

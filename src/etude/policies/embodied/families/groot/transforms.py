@@ -8,7 +8,7 @@ import torch
 
 from etude.core.embodiment import Embodiment, Normalization, Observation
 from etude.core.errors import InputError
-from etude.policies.embodied.families.groot_robots import (
+from etude.policies.embodied.families.robots import (
     Robot,
     RobotFamily,
     on_host,

@@ -14,8 +14,14 @@ from torch import Tensor, nn
 
 from etude.core.embodiment import Normalization, Observation
 from etude.core.errors import InputError, suggest
-from etude.policies.embodied.families import groot_processor
-from etude.policies.embodied.families.groot_robots import (
+from etude.policies.embodied.families.groot import processor as groot_processor
+from etude.policies.embodied.families.groot.transforms import (
+    METADATA,
+    Chain,
+    plain_metadata,
+    plain_steps,
+)
+from etude.policies.embodied.families.robots import (
     Files,
     RobotConfig,
     RobotFamily,
@@ -23,12 +29,6 @@ from etude.policies.embodied.families.groot_robots import (
     stated_config,
     summary,
     upstream,
-)
-from etude.policies.embodied.families.groot_transforms import (
-    METADATA,
-    Chain,
-    plain_metadata,
-    plain_steps,
 )
 from etude.policies.embodied.network import Features, Percept
 

@@ -1,10 +1,10 @@
-"""Finds other projects' checkpoints, tells their family, and loads them whole or not at all."""
+"""Finds other projects' checkpoints, and loads them whole or not at all."""
 
 import json
 import os
 import pickle
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +13,40 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from etude.core import registry
 from etude.core.errors import DamagedError, InputError, first_line, require, suggest
-from etude.policies.embodied.config import ChunkConfig
-
-_OF_THE_USER = ("remote_code", *ChunkConfig.of_one_run)  # no file has a say in these
 
 
 def locate(name: str) -> Path:
     """Return a folder, or the download of a hub name."""
-    path = Path(name).expanduser()
-    if path.is_dir():
+    if (path := Path(name).expanduser()).is_dir():
         return path
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
-        hint = suggest(name, map(str, path.parent.glob("*/")))
-        raise InputError(f"There is no model folder {name}. {hint or 'Check the path.'}")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    require_hub_name(name)
     try:
         return Path(require("huggingface_hub", "vla").snapshot_download(name))
     except OSError as error:
-        raise InputError(
-            f"'{name}' is not a folder here, and the Hugging Face hub gave no such model "
-            f"({first_line(error)}). Check the name, the connection and, for a gated model, "
-            "`hf auth login`."
-        ) from None
+        raise not_on_the_hub(name, error) from None
+
+
+def require_hub_name(name: str, *, ownerless: bool = False) -> None:
+    """Refuse a mistyped path before the hub hears of it, and turn the hub's telemetry off.
+
+    Args:
+        ownerless: Whether a name such as `gpt2` will do.
+    """
+    beside = Path(name).expanduser().parent
+    could_be = not beside.is_dir() if "/" in name else ownerless
+    if not (could_be and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+        hint = suggest(name, map(str, beside.glob("*/")))
+        raise InputError(f"There is no model folder {name}. {hint or 'Check the path.'}")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def not_on_the_hub(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"'{name}' is not a folder here, and the Hugging Face hub gave no such model "
+        f"({first_line(error)}). Check the name, the connection and, for a gated model, "
+        "`hf auth login`."
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -48,15 +58,6 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise DamagedError(f"{path} is damaged ({error}). Copy or download it again.") from None
     return found if isinstance(found, dict) else {}
-
-
-def stated_keys(folder: Path) -> dict[str, Any]:
-    """Return the `name` of a checkpoint's family with the keys that it implies, or nothing."""
-    for name in registry.built_in("model", __package__):
-        family = registry.find("model", name, "policy.name")
-        if (keys := family.stated_keys(folder)) is not None:
-            return {key: keys[key] for key in keys if key not in _OF_THE_USER} | {"name": name}
-    return {}
 
 
 def read_tensors(*files: Path) -> dict[str, Tensor]:
@@ -88,21 +89,26 @@ def load_exactly(module: nn.Module, tensors: Mapping[str, Tensor], what: str) ->
     """Change nothing unless every tensor has its place. Of tied ones, one name is enough."""
     mine = module.state_dict(keep_vars=True)
     given = {id(mine[name]) for name in tensors if name in mine}
-    faults = {
-        "lacks": [name for name, x in mine.items() if id(x) not in given],
-        "has no place for": [name for name in tensors if name not in mine],
-        "has another shape for": [
-            f"{name} ({list(x.shape)}, not {list(mine[name].shape)})"
-            for name, x in tensors.items()
-            if name in mine and x.shape != mine[name].shape
-        ],
-    }
+    lacking = [name for name, x in mine.items() if id(x) not in given]
+    misshapen = [
+        f"{name} ({list(x.shape)}, not {list(mine[name].shape)})"
+        for name, x in tensors.items()
+        if name in mine and x.shape != mine[name].shape
+    ]
+    require_fit(what, lacking, tensors.keys() - mine.keys(), misshapen)
+    module.load_state_dict(tensors, strict=False)
+
+
+def require_fit(
+    what: str, lacking: Collection[str], spare: Collection[str], misshapen: Collection[str]
+) -> None:
+    """Refuse a checkpoint if any of these names a tensor."""
+    faults = {"lacks": lacking, "has no place for": spare, "has another shape for": misshapen}
     if found := [f"{fault} {_some(names)}" for fault, names in faults.items() if names]:
         raise InputError(
             f"{what} does not fit its own config: it {', and '.join(found)}. Nothing was loaded. "
             "Give a whole checkpoint of this family."
         )
-    module.load_state_dict(tensors, strict=False)
 
 
 def _some(names: Iterable[str]) -> str:

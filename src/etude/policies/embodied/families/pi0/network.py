@@ -4,6 +4,7 @@ A vision-language model reads the prefix: the images and the prompt. An action e
 layer, attends to the prefix's keys and values while it denoises a chunk.
 """
 
+import copy
 from abc import abstractmethod
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,12 +14,17 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from etude.core import store
 from etude.core.embodiment import Embodiment, Normalization, Observation
 from etude.core.errors import InputError, require
+from etude.policies import checkpoints
 from etude.policies.embodied.config import ChunkConfig
+from etude.policies.embodied.families.base import Family
+from etude.policies.embodied.families.pi0.statistics import read_statistics, write_statistics
 from etude.policies.embodied.flow import Flow
-from etude.policies.embodied.network import Features, Network, Origin, Percept
-from etude.policies.embodied.pi0_statistics import read_statistics
+from etude.policies.embodied.network import Features, Origin, Percept
+
+_PROJECTIONS = ["embed_action_time", "action_out_proj"]  # outside of what LoRA adapts
 
 
 class Pi0Config(ChunkConfig):
@@ -64,22 +70,21 @@ class _Prefix:
         return joined(self.layers[layer].keys, keys), joined(self.layers[layer].values, values)
 
 
-class PiNetwork(Network):
+class PiNetwork(Family):
     """What the two share.
 
     Attributes:
         model: The model of `transformers`, whose weights keep their names.
     """
 
-    kind: ClassVar[str]
+    formats = ("hf", "adapter")
     quantiles: ClassVar[bool]
-    reads_own_format = True
 
     def __init__(self, embodiment: Embodiment, config: Pi0Config, origin: Origin) -> None:
         super().__init__()
         transformers = require("transformers", "vla")
+        from etude.policies.embodied.families.pi0.inputs import Inputs
         from etude.policies.embodied.loading import load_model
-        from etude.policies.embodied.pi0_inputs import Inputs
         from etude.policies.pretrained import Files, locate
 
         def read(files: Files) -> tuple[Inputs, Any]:
@@ -88,8 +93,8 @@ class PiNetwork(Network):
             auto = transformers.AutoModelForImageTextToText
             return inputs, load_model(files, auto, inputs.config, f"{self.kind} model", origin)
 
-        self.inputs, self.model = locate(str(origin.folder or self._source(config)), read)
-        self.cameras, self.prompt_tokens = list(embodiment.cameras), config.prompt_tokens
+        self.inputs, self.model = locate(str(origin.folder or self.model_name(config)), read)
+        self.cameras, self.config = list(embodiment.cameras), config
         sizes = self.model.config
         self.horizon = sizes.chunk_size
         self.width = sizes.vlm_config.text_config.hidden_size + embodiment.state_size
@@ -97,13 +102,15 @@ class PiNetwork(Network):
         self.head = Flow(self.width, shape, padded, config)
 
     @classmethod
-    def _source(cls, config: ChunkConfig) -> str:
-        if not config.model:
-            raise InputError(
-                f"policy.name={cls.kind} starts from a pretrained model. Set policy.model to a "
-                "run, or to a folder or a hub name in the format of transformers."
-            )
-        return config.model
+    def stated_keys(cls, folder: Path) -> dict[str, Any] | None:
+        config = checkpoints.read_json(folder / "config.json")
+        mine = config.get("model_type") == cls.kind
+        return {"flow_steps": config.get("num_inference_steps")} if mine else None
+
+    @classmethod
+    def locate(cls, name: str) -> Path:
+        """A hub name stays one, as `transformers` downloads only the files that it reads."""
+        return Path(name)
 
     @classmethod
     def normalization_kind(cls, config: ChunkConfig) -> str:
@@ -112,10 +119,10 @@ class PiNetwork(Network):
     @classmethod
     def published(cls, config: ChunkConfig, embodiment: Embodiment) -> Normalization | None:
         require("transformers", "vla")
-        from etude.policies.embodied.pi0_inputs import Inputs
+        from etude.policies.embodied.families.pi0.inputs import Inputs
         from etude.policies.pretrained import locate
 
-        inputs = locate(cls._source(config), lambda files: Inputs(files, cls.kind))
+        inputs = locate(cls.model_name(config), lambda files: Inputs(files, cls.kind))
         return read_statistics(inputs.settings, embodiment, quantiles=cls.quantiles)
 
     @property
@@ -126,7 +133,7 @@ class PiNetwork(Network):
         """`keys` and `values` are [B, layers, heads, L, size], and `mask` is [B, L]."""
         pixels = self.inputs.images([obs["images"][name] for name in self.cameras])
         prompts = self.inputs.prompts(obs["instruction"], obs["state"])
-        tokens = self.inputs.tokens(prompts, len(self.cameras), self.prompt_tokens)
+        tokens = self.inputs.tokens(prompts, len(self.cameras), self.config.prompt_tokens)
         ids, mask = (x.to(pixels.device) for x in tokens)
         recorder = _Recorder()
         hidden = self.backbone.language_model(
@@ -182,6 +189,34 @@ class PiNetwork(Network):
     def save_assets(self, folder: Path) -> None:
         self.model.config.save_pretrained(folder)
         self.inputs.save(folder)
+
+    def export(self, weights: dict[str, Tensor], scale: Normalization, folder: Path) -> None:
+        config = copy.deepcopy(self.model.config)
+        config.num_inference_steps = self.config.flow_steps
+        config.architectures = [type(self.model).__name__]
+        config.save_pretrained(folder)
+        own = {n.removeprefix("model."): x for n, x in weights.items() if n.startswith("model.")}
+        checkpoints.write_tensors(own, folder / "model.safetensors")
+        self.inputs.save(folder, write_statistics(scale, quantiles=self.quantiles))
+
+    def export_adapter(self, scale: Normalization, folder: Path, base: str | None) -> None:
+        tensors = {
+            name.replace(".default.", "."): tensor
+            for name, tensor in store.weights(self.model).items()
+            if ".lora_" in name or name.partition(".")[0] in _PROJECTIONS
+        }
+        layers = sorted({name.partition(".lora_")[0] for name in tensors if ".lora_" in name})
+        require("peft", "vla").LoraConfig(
+            r=self.config.lora,
+            lora_alpha=self.config.lora_alpha or self.config.lora,
+            target_modules=layers,
+            modules_to_save=_PROJECTIONS,
+            base_model_name_or_path=base,
+            inference_mode=True,
+        ).save_pretrained(str(folder))
+        named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+        checkpoints.write_tensors(named, folder / "adapter_model.safetensors")
+        self.inputs.save(folder, write_statistics(scale, quantiles=self.quantiles))
 
 
 class Pi0(PiNetwork):

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from etude.core import store
 from etude.core.embodiment import Embodiment, Normalization, Observation
 from etude.core.errors import DamagedError, InputError, first_line
-from etude.policies.embodied.families import checkpoints, openvla_inputs
-from etude.policies.embodied.families import openvla_conventions as conventions
+from etude.policies import checkpoints
 from etude.policies.embodied.families.base import Family
-from etude.policies.embodied.families.openvla_heads import ActionTokens, Gripper
+from etude.policies.embodied.families.openvla import conventions
+from etude.policies.embodied.families.openvla import inputs as openvla_inputs
+from etude.policies.embodied.families.openvla.heads import ActionTokens, Gripper
 from etude.policies.embodied.network import Origin
 
 _SETTINGS = ("config.json", "preprocessor_config.json", "tokenizer_config.json")

@@ -13,10 +13,11 @@ from etude.core import store
 from etude.core.embodiment import Embodiment, Normalization, Observation, unpack_texts
 from etude.core.errors import InputError
 from etude.core.rng import Rng
-from etude.policies.embodied.families import checkpoints, starvla_files
-from etude.policies.embodied.families import openvla_conventions as conventions
+from etude.policies import checkpoints
 from etude.policies.embodied.families.base import Family
-from etude.policies.embodied.families.openvla_heads import Gripper, PredictedMean, Prediction
+from etude.policies.embodied.families.openvla import conventions
+from etude.policies.embodied.families.openvla.heads import Gripper, PredictedMean, Prediction
+from etude.policies.embodied.families.starvla import files as starvla_files
 from etude.policies.embodied.flow import Flow
 from etude.policies.embodied.network import Features, Origin, Percept
 

@@ -1,0 +1,1 @@
+"""DreamZero, from its makers' code."""

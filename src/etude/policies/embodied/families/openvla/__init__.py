@@ -1,0 +1,1 @@
+"""OpenVLA and OpenVLA-OFT, from their makers' code."""

@@ -1,0 +1,1 @@
+"""StarVLA, from its makers' code."""
