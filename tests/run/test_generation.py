@@ -100,7 +100,11 @@ def test_other_forms_of_the_pipelines_draw_as_in_diffusers(tiny, family, options
     from etude.run.load import _reopen
 
     pipeline = getattr(tiny, family)(**options)
-    keys = tiny.SIZES[family] | {"rollout.guidance": 1.0, "eval.steps": 3, "rollout.text_length": 6}
+    keys = tiny.SIZES[family] | {
+        "rollout.guidance": 1.0,
+        "eval.flow_steps": 3,
+        "rollout.text_length": 6,
+    }
     job = _reopen(tiny.saved(pipeline, "model"), keys, {}, False)[0]
     job.place()
     theirs = tiny.drawn_by_diffusers(pipeline, PROMPT, noise_of(job.policy), keys)
@@ -168,7 +172,7 @@ def test_fine_tuning_on_files_lowers_the_held_out_loss(tiny, models, family):
     keys = tiny.SIZES[family] | {"policy.model": models[family], "data.path": "data.jsonl"}
     keys |= {"data.prompt_key": "text", "data.image_keys": "file_name", "data.held_out": 1}
     keys |= {"algorithm.lr": 1e-2, "algorithm.minibatch_size": 4, "train.epochs": 8}
-    keys |= {"rollout.text_length": 4, "eval.steps": 2, "eval.samples": 1, "out": "run"}
+    keys |= {"rollout.text_length": 4, "eval.flow_steps": 2, "eval.samples": 1, "out": "run"}
     summary = etude.train("sft-diffusion", keys).summary
     assert summary["steps"] == 32 and summary["eval"]["loss"] < 0.9 * summary["eval_before"]["loss"]
     assert Path("run/samples.png").exists()
@@ -300,7 +304,7 @@ def test_code_that_a_text_encoder_or_a_tokenizer_names_does_not_run(keys):
         ({"reward.name": "exact"}, "no reward for pictures has that name"),
         ({"reward.name": "clip"}, "needs a model"),
         ({"reward.name": "os:getcwd"}, r"f\(pixels, row\)"),
-        ({"algorithm.trained_steps": 5}, "more than rollout.steps"),
+        ({"algorithm.trained_steps": 5}, "more than rollout.flow_steps"),
         ({"rollout.height": 6}, "multiples of 4"),
         ({"data.task": None}, "no prompts"),
         ({"policy.model": None}, "policy.model is not set"),

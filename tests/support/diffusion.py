@@ -78,14 +78,14 @@ def settings(model, family):
         "data.task": "shapes",
         "data.held_out": 2,
         "reward.name": "support.diffusion:redness",
-        "rollout.steps": 4,
+        "rollout.flow_steps": 4,
         "rollout.text_length": 6,
         "algorithm.prompts": 2,
         "algorithm.group_size": 3,
         "algorithm.minibatch_size": 3,
         "algorithm.lr": 3e-2,
         "backend.micro_batch_size": None,
-        "eval.steps": 3,
+        "eval.flow_steps": 3,
         "eval.samples": 1,
         "train.iterations": 2,
         "out": "run",
@@ -107,7 +107,10 @@ def drawn_by_diffusers(pipeline, prompt, noise, keys):
     """Return what the pipeline itself makes of the noise, as values from 0 to 255."""
     named = {"rollout.frames": "num_frames", "rollout.guidance": "guidance_scale"}
     named |= {"rollout.height": "height", "rollout.width": "width"}
-    named |= {"eval.steps": "num_inference_steps", "rollout.text_length": "max_sequence_length"}
+    named |= {
+        "eval.flow_steps": "num_inference_steps",
+        "rollout.text_length": "max_sequence_length",
+    }
     named |= {
         "rollout.guidance_2": "guidance_scale_2",
         "rollout.negative_prompt": "negative_prompt",

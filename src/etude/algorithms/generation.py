@@ -18,7 +18,7 @@ class GenerationConfig(GroupConfig):
     lr: float = Field(3e-4, ge=0)
     group_size: int = Field(24, ge=2)
     trained_steps: PositiveInt | None = None
-    """How many of each sample's rollout.steps are learned from; null is all but one."""
+    """How many of each sample's rollout.flow_steps are learned from; null is all but one."""
     spread: Literal["group", "batch"] = "batch"
     """Whose standard deviation divides a reward's distance from its group's mean."""
     advantage_clip: float = Field(5.0, gt=0)

@@ -5,12 +5,12 @@ data:
 reward:
   name: shapes
 rollout:
-  steps: 6
+  flow_steps: 6
   guidance: 1.0
   text_length: 5
   batch_size: 128
 eval:
-  steps: null
+  flow_steps: null
   samples: 16
 backend:
   micro_batch_size: null

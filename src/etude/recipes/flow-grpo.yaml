@@ -17,6 +17,6 @@ algorithm:
 backend:
   micro_batch_size: 8
 eval:
-  steps: 40
+  flow_steps: 40
 train:
   iterations: 100

@@ -13,6 +13,6 @@ backend:
   micro_batch_size: 8
 eval:
   loss: true
-  steps: 40
+  flow_steps: 40
 train:
   epochs: auto

@@ -53,7 +53,7 @@ class SampleSource(PictureSource):
         super().__init__(*arguments)
         self.scorer, self.failures, self.groups = scorer, failures, groups
         self.sampler = self.policy.sampler
-        self.trained = groups.trained_steps or self.sampler.steps - 1
+        self.trained = groups.trained_steps or self.sampler.flow_steps - 1
 
     def _chains(self, obs: Batch, rng: Rng) -> tuple[Tensor, Batch]:
         """The first steps are learned from, as the last hardly explore."""
@@ -71,7 +71,7 @@ class SampleSource(PictureSource):
         """Put new noise on each sample, at some of the grid's times, and note the `velocity`."""
         policy, sampler = self.policy, self.sampler
         clean = policy.solve(obs, policy.noise(rng), sampler)
-        chosen = rng.uniform(sampler.steps).argsort(dim=1, stable=True)[:, : self.trained]
+        chosen = rng.uniform(sampler.flow_steps).argsort(dim=1, stable=True)[:, : self.trained]
         grid = policy.grid(len(clean), sampler)
         points = {name: grid[name].gather(1, chosen) for name in ("time", "timestep")}
         noise = rng.normal(self.trained, *clean.shape[1:])

@@ -23,7 +23,7 @@ class PipelineConfig(Config):
 class SamplerConfig(Config):
     free = ("batch_size",)
 
-    steps: int = Field(10, ge=2)
+    flow_steps: int = Field(10, ge=2)
     """Denoising steps, on the time grid of the pipeline's scheduler."""
     guidance: float = Field(1.0, ge=1)
     """The scale of classifier-free guidance; 1 has none, and takes half the passes."""

@@ -70,7 +70,7 @@ class Family(ABC):
     def schedule(self, sampler: SamplerConfig, device: torch.device, **options: Any) -> Any:
         """Return a scheduler of the pipeline's kind, at the first of its steps."""
         scheduler = copy.deepcopy(self.pipeline.scheduler)
-        scheduler.set_timesteps(sampler.steps, device=device, **options)
+        scheduler.set_timesteps(sampler.flow_steps, device=device, **options)
         scheduler.set_begin_index(0)
         return scheduler
 

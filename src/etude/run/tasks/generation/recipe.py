@@ -13,8 +13,8 @@ class SamplesConfig(EvalConfig):
     """0 draws as the pipeline does. Above 0, the steps explore as those of Flow-GRPO."""
     samples: PositiveInt = 4
     """Samples of each held-out prompt."""
-    steps: int | None = Field(None, ge=2)
-    """Denoising steps, also for predict; null is rollout.steps."""
+    flow_steps: int | None = Field(None, ge=2)
+    """Denoising steps, also for predict; null is rollout.flow_steps."""
     guidance: float | None = Field(None, ge=1)
     """The scale of guidance, also for predict; null is rollout.guidance."""
     loss: bool = False

@@ -50,7 +50,7 @@ class GenerationTask(Task):
         self.failures = Failures(recipe.reward.in_full())
 
     def require_coherent(self) -> None:
-        algorithm, steps = self.recipe.algorithm, self.recipe.rollout.steps
+        algorithm, steps = self.recipe.algorithm, self.recipe.rollout.flow_steps
         name, samples = f"algorithm.name={algorithm.name}", isinstance(algorithm, GenerationConfig)
         refusals = {
             f"{name} does not train a diffusion pipeline. Choose flow-grpo, nft or sft.": (
@@ -58,7 +58,7 @@ class GenerationTask(Task):
             ),
             f"{name} learns from a reward. Set reward.name to shapes, compressibility, clip or "
             "module:function.": samples and not self.rewarded,
-            f"algorithm.trained_steps is more than rollout.steps={steps}. Lower it.": (
+            f"algorithm.trained_steps is more than rollout.flow_steps={steps}. Lower it.": (
                 samples and (algorithm.trained_steps or 0) > steps
             ),
             "rollout.guidance_2 has no effect while rollout.guidance is 1. Raise that, or unset "
@@ -127,7 +127,7 @@ class GenerationTask(Task):
         family = self._pipeline(str(merged) if merged else config.model, weights)
         if weights:
             family.size(recipe.rollout)
-        own = recipe.eval.model_dump(include={"steps", "guidance"}, exclude_none=True)
+        own = recipe.eval.model_dump(include={"flow_steps", "guidance"}, exclude_none=True)
         policy = part(family, recipe.rollout, recipe.rollout.model_copy(update=own))
         policy.draws = not self._adopted
         if merged:
