@@ -14,14 +14,14 @@ from etude.core.interfaces import EagerAlgorithm
 class Reinforce(EagerAlgorithm):
     Config = etude.RolloutConfig
 
-    def optimisers(self, models):
+    def optimizers(self, models):
         return {"policy": torch.optim.Adam(models["policy"].parameters())}
 
     def prepare(self, batch, ctx):
         return batch | {"gain": 1 - 10 * batch["terminated"].float()}
 
     def update(self, batch, ctx):
-        optimiser = ctx.optimisers["policy"]
+        optimiser = ctx.optimizers["policy"]
         optimiser.param_groups[0]["lr"] = float(batch["lr"])
         for _ in range(2):
             logprob = ctx.models["policy"].evaluate(batch["obs"], batch["action"])["logprob"]
@@ -39,14 +39,14 @@ class Averaging(Reinforce):
         average = etude.Model(copy.deepcopy(policy), "averaged", rate=0.5)
         return {"policy": etude.Model(policy), "average": average}
 
-    def optimisers(self, models):
+    def optimizers(self, models):
         return {"policy": torch.optim.SGD(models["policy"].parameters(), 1.0)}
 
     def update(self, batch, ctx):
         for parameter in ctx.models["policy"].parameters():
             parameter.grad = -torch.ones_like(parameter)
         for _ in range(2):
-            ctx.optimisers["policy"].step()
+            ctx.optimizers["policy"].step()
 
 
 def backend_of(algorithm_class):
@@ -79,7 +79,7 @@ def test_an_average_moves_after_each_of_its_steps():
 
 def test_an_average_that_would_never_move_is_refused():
     class Undeclared(Averaging):
-        def optimisers(self, models):
+        def optimizers(self, models):
             return {}
 
     with pytest.raises(etude.InputError, match="'average' follows 'policy', which no optimiser"):

@@ -71,7 +71,7 @@ def test_a_run_starts_one_server_late_and_leaves_only_its_log(grpo):
     assert left_behind() == [".log"]
     etude.load("run")
     assert left_behind() == [".log"]
-    moved = {"rollout.server.restarts": 1, "rollout.batch_size": 2, "train.iterations": 3}
+    moved = {"rollout.server.max_restarts": 1, "rollout.batch_size": 2, "train.iterations": 3}
     etude.train("grpo", grpo | keys | moved)
     assert len(metrics()) == 3
 

@@ -277,11 +277,11 @@ class TestOneServer:
         self, engine, name, monkeypatch
     ):
         policy, url = tiny_policy(**WIDE, max_position_embeddings=4096), engine.server.client.url
-        refused = pytest.raises(etude.InputError, match=r"status 401.*ETUDE_SERVER_API_KEY")
+        refused = pytest.raises(etude.InputError, match=r"status 401.*ETUDE_ENGINE_API_KEY")
         with refused, open_engine(policy, name, url=url) as guest:
             answers(guest, REQUESTS)
         assert engine.server.client.key not in engine.server.log.read_text()
-        monkeypatch.setenv("ETUDE_SERVER_API_KEY", engine.server.client.key)
+        monkeypatch.setenv("ETUDE_ENGINE_API_KEY", engine.server.client.key)
         policy.add_lora(4)
         refused = pytest.raises(etude.InputError, match="--enable-lora")
         with refused, open_engine(policy, name, url=url) as guest:

@@ -21,7 +21,7 @@ class EagerBackend(SingleBackend):
     algorithm: EagerAlgorithm
 
     def _build_steps(self) -> dict[str, Step]:
-        self.optimisers = self.algorithm.optimisers(self.models)
+        self.optimizers = self.algorithm.optimizers(self.models)
         self._followed = Counter[str]()
         for name, model in self.declared.items():
             if model.role == "averaged":
@@ -36,13 +36,13 @@ class EagerBackend(SingleBackend):
         followed = set(self.models[model.follows].parameters())
         found = [
             optimiser
-            for optimiser in self.optimisers.values()
+            for optimiser in self.optimizers.values()
             if any(p in followed for group in optimiser.param_groups for p in group["params"])
         ]
         if not found:
             raise InputError(
                 f"The model '{name}' follows '{model.follows}', which no optimiser trains. Return "
-                "one from optimisers()."
+                "one from optimizers()."
             )
         return found
 
@@ -67,7 +67,7 @@ class EagerBackend(SingleBackend):
         self.version += 1
 
     def state_dict(self) -> dict[str, Any]:
-        own = {name: optimiser.state_dict() for name, optimiser in self.optimisers.items()}
+        own = {name: optimiser.state_dict() for name, optimiser in self.optimizers.items()}
         return super().state_dict() | {"own_optimisers": own, "followed": dict(self._followed)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -77,5 +77,5 @@ class EagerBackend(SingleBackend):
             # JSON made text of the numbers, and the tensors are mapped from the checkpoint.
             moments = {int(number): kept for number, kept in stored["state"].items()}
             moments = tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, moments)
-            if name in self.optimisers:
-                self.optimisers[name].load_state_dict(stored | {"state": moments})
+            if name in self.optimizers:
+                self.optimizers[name].load_state_dict(stored | {"state": moments})

@@ -267,8 +267,8 @@ class Algorithm:
 class EagerAlgorithm(Algorithm):
     """Takes its own optimiser steps, in one process and uncompiled."""
 
-    def optimisers(self, models: Mapping[str, Any]) -> dict[str, Optimizer]:
-        """Build those that checkpoints are to hold. `update` finds them in `ctx.optimisers`."""
+    def optimizers(self, models: Mapping[str, Any]) -> dict[str, Optimizer]:
+        """Build those that checkpoints are to hold. `update` finds them in `ctx.optimizers`."""
         return {}
 
     def update(self, batch: Batch, ctx: Context) -> Mapping[str, Tensor | float] | None:

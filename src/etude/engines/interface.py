@@ -48,7 +48,7 @@ class ServerConfig(Config):
     """Seconds that it may take to start, or the one at rollout.url to come back."""
     timeout: float = Field(3600.0, gt=0)
     """Seconds without an answer to a request, after which it counts as dead."""
-    restarts: NonNegativeInt = 3
+    max_restarts: NonNegativeInt = 3
     """How often it may be lost during one batch or evaluation."""
 
     @field_validator("args")

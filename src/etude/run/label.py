@@ -99,7 +99,7 @@ def _labelled(task: Any) -> tuple[dict[int, labels.Columns], dict[str, Any]]:
     advantage = np.concatenate(found)
     acted = np.concatenate([recordings.outcomes(e)["steps_left"] > 0 for e in chosen])
     expert = np.concatenate([recordings.corrections(e) | (e in demonstrations) for e in chosen])
-    expert_share = config.expert_share
+    expert_share = config.demonstration_share
     if expert_share == "auto":
         expert_share = _USUAL_EXPERT_SHARE[task.recipe.policy.head]
     positive = np.zeros(len(advantage), bool)

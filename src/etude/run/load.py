@@ -283,23 +283,23 @@ def compare(
 
 
 def export(
-    model: str | Path, form: str, to: str | Path, *, policy: Any = None, trust: bool = False
+    model: str | Path, format: str, to: str | Path, *, policy: Any = None, trust: bool = False
 ) -> Path:
-    """Write a model in the format `hf`, `adapter`, `lerobot` or `onnx` into a new folder."""
+    """Write a model as `hf`, `adapter`, `lerobot` or `onnx` into a new folder."""
     to = Path(to).expanduser()
-    if form not in _FORMATS:
-        raise InputError(f"--format {form} is unknown. {suggest(form, _FORMATS)}")
+    if format not in _FORMATS:
+        raise InputError(f"--format {format} is unknown. {suggest(format, _FORMATS)}")
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} is there already. Give a new or an empty folder.")
     job, card = placed(model, policy, trust, "cpu")
     try:
         with store.atomic_folder(to.resolve()) as folder:
-            if form == "onnx":
+            if format == "onnx":
                 from etude.policies.onnx import export as onnx
 
                 onnx.export(job.policy, card, folder)
             else:
-                job.task.export(form, folder)
+                job.task.export(format, folder)
     except OSError as error:
         raise InputError(f"Can't write {to}: {error.strerror}. Choose another --to.") from None
     return to

@@ -18,7 +18,12 @@ class CodeJudge:
     def __init__(self, config: PythonConfig, url: str, timeout: float) -> None:
         url = url.rstrip("/").removesuffix(_ROUTE) + _ROUTE
         endpoint = Endpoint(
-            "code judge", url, "ETUDE_CODE_JUDGE_KEY", timeout, config.retries, "agent.python.url"
+            "code judge",
+            url,
+            "ETUDE_CODE_JUDGE_API_KEY",
+            timeout,
+            config.retries,
+            "agent.python.url",
         )
         self._source = inspect.getsource(runner)
         probe = self._request("6 * 7", "")

@@ -94,7 +94,7 @@ class Served(Library):
     def __init__(self, config: SearchConfig, url: str, timeout: float) -> None:
         def endpoint(route: str) -> Endpoint:
             address = url.rstrip("/").removesuffix("/retrieve") + route
-            key, setting = "ETUDE_SEARCH_KEY", "agent.search.url"
+            key, setting = "ETUDE_SEARCH_API_KEY", "agent.search.url"
             return Endpoint("retrieval server", address, key, timeout, config.retries, setting)
 
         self._options = {"topk": config.top_k, "return_scores": True}

@@ -22,7 +22,7 @@ from etude.engines.servers.handover import Handover
 from etude.policies.language import LanguagePolicy
 
 T = TypeVar("T")
-KEY_VARIABLE = "ETUDE_SERVER_API_KEY"
+KEY_VARIABLE = "ETUDE_ENGINE_API_KEY"
 
 
 class Abandoned(Exception):
@@ -129,10 +129,10 @@ class Server:
         self._losses += 1
         reason = (self.process and self.process.ending()) or loss
         self._drop()
-        if self._losses > self.config.restarts:
+        if self._losses > self.config.max_restarts:
             raise EtudeError(
                 f"{self._title} was lost {self._losses} time(s) in one batch ({reason}), and "
-                f"rollout.server.restarts={self.config.restarts}. {self._clue()}"
+                f"rollout.server.max_restarts={self.config.max_restarts}. {self._clue()}"
             )
         remedy = "Waiting for it" if self.url else f"Starting it again; its log is {self.log}"
         warn(f"{self._title} was lost ({reason}). {remedy}.")

@@ -48,13 +48,13 @@ class CollectConfig(Config):
 
 class LabelConfig(Config):
     free = "all"
-    added_keys = ("share", "demonstrations", "expert_share")
+    added_keys = ("share", "demonstrations", "demonstration_share")
 
     share: float = Field(0.3, ge=0, le=1)
     """The share of frames that a stage with `job: label` marks as positive."""
     demonstrations: list[NonNegativeInt | str] = []  # noqa: RUF012 - pydantic copies it
     """Episodes that experts made, such as [0-9]. They are ranked apart, with corrections."""
-    expert_share: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    demonstration_share: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     """The share of those frames that is positive. auto: all for RECAP, and 0.8 for STEAM."""
 
 
