@@ -26,7 +26,7 @@ from etude.run.job import Job
 Checks = Iterator[tuple[str, bool]]
 GAINS = {"calc-x-small": 0.15, "search-r1-small": 0.15, "rstar2-small": 0.01}
 GAINS |= {"wideseek-small": 0.05}
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+ROOT = Path(__file__).resolve().parents[1]
 EPISODES, TURNS, TOKENS = 32, 6, 4
 
 
@@ -46,7 +46,7 @@ def learning(recipe: str, seed: int) -> Checks:
 
 def online(seed: int) -> Checks:
     """Every prompt is new, and is judged before it is learned from."""
-    script = runpy.run_path(str(EXAMPLES / "editor.py"))
+    script = runpy.run_path(str(ROOT / "examples/editor.py"))
     keys = [f"seed={seed}", f"out=online-{seed}", "serve.port=0", "algorithm.lr=1e-5"]
     command = [sys.executable, "-m", "etude", "serve", MODEL, *keys, "rollout.max_new_tokens=16"]
     with subprocess.Popen([*command, "--fresh"], stderr=subprocess.PIPE, text=True) as server:
@@ -114,7 +114,7 @@ def main() -> None:
         (folder := arguments.out or Path(scratch)).mkdir(exist_ok=True)
         os.chdir(folder)
         del sys.argv[1:]
-        runpy.run_path(str(EXAMPLES / "agent_data.py"))
+        runpy.run_path(str(ROOT / "benchmarks/agent_data.py"))
         for part in arguments.parts:
             seeded = online if part == "online" else functools.partial(learning, part)
             runs = [speed()] if part == "speed" else map(seeded, arguments.seeds)

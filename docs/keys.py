@@ -6,7 +6,7 @@ import pkgutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from etude.core import registry
 from etude.core.config import Config, fields, help_of
@@ -61,17 +61,32 @@ def _text(text: str) -> str:
     return " ".join(text.split()).translate(marks)
 
 
+class Key(NamedTuple):
+    name: str
+    owner: str
+    type: Any
+    default: str
+    free: bool
+    help: str
+
+
+def keys(prefix: str, classes: dict[str, type[Config]]) -> Iterator[Key]:
+    """Yield the keys of one entry of `owners`."""
+    for owner, cls in sorted(classes.items()):
+        for name, field, free in fields(cls, prefix):
+            if prefix or not name.startswith(("policy.", "algorithm.")):
+                default = json.dumps(field.get_default(call_default_factory=True), default=str)
+                said = "" if name == f"{prefix}name" else help_of(cls, name.removeprefix(prefix))
+                yield Key(name, owner, field.annotation, default, free, said)
+
+
 def page() -> str:
     rows: dict[str, dict[str, list[tuple[str, str, bool]]]] = {}
     counts = {}
     for prefix, classes in owners().items():
-        for owner, cls in sorted(classes.items()):
-            for key, field, free in fields(cls, prefix):
-                if prefix or not key.startswith(("policy.", "algorithm.")):
-                    default = json.dumps(field.get_default(call_default_factory=True), default=str)
-                    said = "" if key == f"{prefix}name" else help_of(cls, key.removeprefix(prefix))
-                    rows.setdefault(key, {}).setdefault(said, []).append((owner, default, free))
-                    counts[key] = 0 if prefix == "serve." else len(classes)
+        for key, owner, _, default, free, said in keys(prefix, classes):
+            rows.setdefault(key, {}).setdefault(said, []).append((owner, default, free))
+            counts[key] = 0 if prefix == "serve." else len(classes)
     lines, section = [HEAD], None
     for key in sorted(rows, key=lambda key: ("." in key, key)):
         if section != (section := key.partition(".")[0] if "." in key else "The run"):

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from etude.agents.episode import OutOfBudget as OutOfBudget
     from etude.agents.tools.base import ToolError as ToolError
     from etude.agents.tools.base import delegating as delegating
+    from etude.algorithms.advantages import gae as gae
+    from etude.algorithms.advantages import group_relative as group_relative
+    from etude.algorithms.advantages import with_values as with_values
     from etude.algorithms.chunked import ChunkGRPO as ChunkGRPO
     from etude.algorithms.chunked import ChunkPPO as ChunkPPO
     from etude.algorithms.grpo import GRPO as GRPO
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from etude.core.interfaces import Model as Model
     from etude.core.interfaces import RolloutConfig as RolloutConfig
     from etude.core.interfaces import Update as Update
+    from etude.core.rng import Rng as Rng
     from etude.envs.embodied.single import make_env as make_env
     from etude.launch import collect as collect
     from etude.launch import train as train
@@ -72,6 +76,10 @@ _HOMES = {
     "PPO": "algorithms.ppo",
     "GRPO": "algorithms.grpo",
     "TokenAlgorithm": "algorithms.tokens",
+    "gae": "algorithms.advantages",
+    "group_relative": "algorithms.advantages",
+    "with_values": "algorithms.advantages",
+    "Rng": "core.rng",
     "NetworkConfig": "policies.control",
     "LanguagePolicy": "policies.language",
 }

@@ -114,7 +114,7 @@ def test_an_agent_that_keeps_failing_stops_the_run_with_its_traceback(grpo):
 def test_a_small_recipe_runs_on_the_examples_data(recipe, monkeypatch):
     chat_policy().save(Path("model"))
     monkeypatch.setattr("sys.argv", ["", "model"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/agent_data.py"))
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agent_data.py"))
     keys = {"stages.warm-up.policy.model": "model", "train.iterations": 1, "out": "run"}
     etude.train(recipe, keys | {"stages.rl.eval.episodes": 2, "stages.rl.algorithm.prompts": 1})
     assert metrics("run/stages/rl")[0]["turns"] == 1

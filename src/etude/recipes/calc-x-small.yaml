@@ -1,5 +1,5 @@
 # Teach SmolLM2-135M-Instruct to use a calculator, through OpenAI's client, on a CPU.
-# examples/agent_data.py writes its data.
+# benchmarks/agent_data.py writes its data.
 stages:
   - name: warm-up
     extends: sft

@@ -1,5 +1,5 @@
 # Teach SmolLM2-135M-Instruct to look up facts that it can't know, on a CPU.
-# examples/agent_data.py writes its data.
+# benchmarks/agent_data.py writes its data.
 stages:
   - name: warm-up
     extends: sft

@@ -8,14 +8,15 @@ import asyncio
 import json
 import random
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
 from etude.agents.shipped.search_r1 import information
 from etude.agents.shipped.wideseek import WORKER, reported, team_tool
-from etude.agents.tools.base import tool_of
+from etude.agents.tools.base import Tool, tool_of
 from etude.agents.tools.calculator import calculator
 from etude.agents.tools.config import PythonConfig, SearchConfig
 from etude.agents.tools.execution import open_python
@@ -61,18 +62,20 @@ class Person(NamedTuple):
     text: str
     kind: int
 
-    def question(self, kind):
+    def question(self, kind: int) -> str:
         return FACTS[kind][1].format(self.name)
 
-    def hit(self):
+    def hit(self) -> str:
         return f"Doc 1 ({self.name}): {self.text}"
 
 
-def write(name, rows):
+def write(name: str, rows: Iterable[dict]) -> None:
     (FOLDER / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def shown(tool, question, arguments, result, answer, opening=()):
+def shown(
+    tool: Tool, question: str, arguments: dict, result: str, answer: str, opening: Sequence = ()
+) -> dict:
     """Return a demonstration with one call."""
     messages = [
         *opening,
@@ -87,11 +90,11 @@ def shown(tool, question, arguments, result, answer, opening=()):
     return {"messages": messages, "tools": [tool.schema]}
 
 
-def with_tool(name, tool, argument, kinds, easy, form):
+def with_tool(name: str, tool: Tool, argument: str, kinds: list, easy: int, form: str) -> None:
     """Write problems of every kind, and demonstrations of the first `easy`."""
     rng = random.Random(0)
 
-    def problem(kinds):
+    def problem(kinds: list) -> tuple[str, str, str]:
         numbers = {"a": rng.randrange(1000, 10000), "b": rng.randrange(100, 1000)}
         question, given = (text.format(**numbers) for text in rng.choice(kinds))
         return question, given, str(eval(given))  # one of the expressions above
@@ -104,7 +107,7 @@ def with_tool(name, tool, argument, kinds, easy, form):
     write(name, ({"question": question, "answer": result} for question, _, result in problems))
 
 
-def people():
+def people() -> tuple[list[Person], list[Person]]:
     """Every name is made up and used once, so only its document can answer a question."""
     rng = random.Random(0)
     syllables = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
@@ -118,7 +121,7 @@ def people():
     return found[:DEMONSTRATIONS], found[DEMONSTRATIONS:]
 
 
-def searches(known, others, tokenizer):
+def searches(known: list[Person], others: list[Person], tokenizer: Any) -> None:
     rows = []
     for person in known:
         asked = [{"role": "user", "content": person.question(0)}]
@@ -132,13 +135,13 @@ def searches(known, others, tokenizer):
     write("search", ({"question": p.question(p.kind), "answer": p.values[p.kind]} for p in others))
 
 
-def teams(known, others, search):
+def teams(known: list[Person], others: list[Person], search: Tool) -> None:
     """Each question is about two people, and its answer is a table.
 
     A sub-agent is shown the first kind, and the second once: with one alone it never tries another.
     """
 
-    def problem(pair, kind):
+    def problem(pair: Sequence[Person], kind: int) -> dict:
         rows = "".join(f"{person.name} | {person.values[kind]}\n" for person in pair)
         question = FACTS[kind][2].format(*(person.name for person in pair))
         return {"question": question, "answer": f"```markdown\nName | Answer\n-|-\n{rows}```"}
