@@ -1,7 +1,7 @@
 import json
+import socket
 from pathlib import Path
 
-import httpx
 import huggingface_hub
 import pytest
 import transformers
@@ -34,7 +34,9 @@ def test_a_cached_model_asks_the_hub_nothing(monkeypatch, tmp_path):
     (cached / "refs" / "main").write_text(commit)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(httpx.Client, "send", lambda _, request, **__: pytest.fail(str(request)))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY", raising=False)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(f"asked {host}"))
 
     def read(files):
         return files.model(transformers.AutoModelForCausalLM, files.config(), "", weights=True)

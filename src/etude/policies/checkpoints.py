@@ -1,9 +1,7 @@
 """Finds other projects' checkpoints, and loads them whole or not at all."""
 
 import json
-import os
 import pickle
-import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,40 +11,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from etude.core.errors import DamagedError, InputError, first_line, require, suggest
+from etude.core import hub
+from etude.core.errors import DamagedError, InputError, first_line, require
 
 
 def locate(name: str) -> Path:
     """Return a folder, or the download of a hub name."""
     if (path := Path(name).expanduser()).is_dir():
         return path
-    require_hub_name(name)
+    hub.require_model_name(name)
+    hub.no_telemetry()
     try:
         return Path(require("huggingface_hub", "vla").snapshot_download(name))
     except OSError as error:
-        raise not_on_the_hub(name, error) from None
-
-
-def require_hub_name(name: str, *, ownerless: bool = False) -> None:
-    """Refuse a mistyped path before the hub hears of it, and turn the hub's telemetry off.
-
-    Args:
-        ownerless: Whether a name such as `gpt2` will do.
-    """
-    beside = Path(name).expanduser().parent
-    could_be = not beside.is_dir() if "/" in name else ownerless
-    if not (could_be and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
-        hint = suggest(name, map(str, beside.glob("*/")))
-        raise InputError(f"There is no model folder {name}. {hint or 'Check the path.'}")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-
-
-def not_on_the_hub(name: str, error: Exception) -> InputError:
-    return InputError(
-        f"'{name}' is not a folder here, and the Hugging Face hub gave no such model "
-        f"({first_line(error)}). Check the name, the connection and, for a gated model, "
-        "`hf auth login`."
-    )
+        raise hub.no_such_model(name, error) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from etude.core import hub
 from etude.core.errors import DamagedError, InputError, first_line, require
-from etude.policies.checkpoints import not_on_the_hub, require_hub_name
 from etude.policies.vision import FAMILIES, Sight
 
 T = TypeVar("T")
@@ -82,6 +82,7 @@ def _disarm(config: Any) -> None:
 
 def locate(name: str, read: Callable[[Files], T]) -> T:
     """Return what `read` makes of a folder or a hub name, and put its failures into words."""
+    hub.no_telemetry()
     transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
     if path.is_dir():
@@ -96,7 +97,7 @@ def locate(name: str, read: Callable[[Files], T]) -> T:
                 f"The model in {name} can't be opened ({first_line(error)}). If a file is damaged, "
                 "copy or download it again."
             ) from None
-    require_hub_name(name, ownerless=True)
+    hub.require_model_name(name, ownerless=True)
     with contextlib.suppress(Exception):
         return _attempt(read, Files(name, local=True))  # a cached model needs no network
     try:
@@ -104,7 +105,7 @@ def locate(name: str, read: Callable[[Files], T]) -> T:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        raise not_on_the_hub(name, error) from None
+        raise hub.no_such_model(name, error) from None
 
 
 def _attempt(read: Callable[[Files], T], files: Files) -> T:

@@ -13,6 +13,7 @@ from unittest import mock
 import yaml
 from omegaconf import OmegaConf
 
+from etude.core import hub
 from etude.core.errors import InputError, first_line
 
 SETTINGS = "starvla.yaml"  # in Etude's own folders, where config.yaml would look like a recipe
@@ -73,7 +74,7 @@ def framework(stated: dict[str, Any], base: str) -> Any:
         raise InputError(
             f"starvla does not run on transformers {transformers.__version__}. {_INSTALL}"
         )
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    hub.no_telemetry()
     try:
         sizes = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
         processor = transformers.AutoProcessor.from_pretrained(base, trust_remote_code=False)
