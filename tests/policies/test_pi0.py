@@ -72,6 +72,16 @@ def test_inputs_are_those_of_the_processor(kind, folder):
     torch.testing.assert_close(pixels, expected["pixel_values"], atol=2.1 / 255, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["pi05"], indirect=True)
+def test_the_state_can_stay_out_of_the_prompt(kind, folder):
+    obs = observe(texts=[" pick_it "] * 3)
+    for told in (True, False):
+        network = pi_policy(kind, folder, state_in_prompt=told).network
+        one, other = (network.perceive(obs | {"state": obs["state"] * 0 + x}) for x in (0, 0.5))
+        assert torch.equal(one["pooled"], other["pooled"]) != told
+    assert network.inputs.prompts(obs["instruction"], None) == ["pick it\n"] * 3
+
+
 def test_without_noise_it_acts_as_transformers_does(kind, folder):
     policy = pi_policy(kind, folder, UNSCALED, noise_level=0)
     model, processor = upstream(kind, folder), upstream_processor(kind, folder)

@@ -17,7 +17,8 @@ from etude.policies.embodied.families.base import recognise
 from etude.policies.embodied.tokens import ParallelTokens
 from etude.run.stored import Stored, open_stored
 
-_EXPORT, _EXPORTED_KEYS = "embodiment.json", ("chunk", "prompt_tokens")
+_EXPORT = "embodiment.json"
+_EXPORTED_KEYS = ("chunk", "prompt_tokens", "relative_actions", "state_in_prompt")
 
 
 def networks() -> list[str]:

@@ -73,15 +73,17 @@ class Inputs:
             squares.append(nn.functional.pad(self.pixels(images, (height, width)), padding))
         return torch.stack(squares, 1)
 
-    def prompts(self, instruction: Tensor, state: Tensor) -> list[str]:
+    def prompts(self, instruction: Tensor, state: Tensor | None) -> list[str]:
         texts, index = unpack_texts(instruction.cpu().numpy())
         if self.config.model_type == "pi0":
             return [f"{texts[i]}\n" for i in index]
+        tasks = [text.strip().translate(str.maketrans("_\n", "  ")) for text in texts]
+        if state is None:
+            return [f"{tasks[i]}\n" for i in index]
         # A joint that rests at its first percentile must not be rounded out of the lowest bin.
         state = state.float().masked_fill((state + 1).abs() < 1e-5, -1)
         edges = torch.arange(_BINS, device=state.device) * (2 / _BINS) - 1
         bins = (state[..., None] >= edges).sum(2) - 1
-        tasks = [text.strip().translate(str.maketrans("_\n", "  ")) for text in texts]
         states = [f", State: {' '.join(map(str, row))}" if row else "" for row in bins.tolist()]
         return [f"Task: {tasks[i]}{said};\nAction: " for i, said in zip(index, states, strict=True)]
 

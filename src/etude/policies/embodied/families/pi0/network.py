@@ -39,10 +39,14 @@ class Pi0Config(ChunkConfig):
 
 
 class Pi05Config(Pi0Config):
+    added_keys = (*Pi0Config.added_keys, "state_in_prompt")
+
     name: str = "pi05"
     """vla (a backbone and a head), pi0, pi05, a registered name, or module:Class."""
     prompt_tokens: PositiveInt = 200
     """Room for the prompt, which holds the state, besides the images. A longer one is an error."""
+    state_in_prompt: bool = True
+    """Write the state into the prompt. A model that was trained without it reads the task alone."""
 
 
 class _Recorder:
@@ -132,7 +136,8 @@ class PiNetwork(Family):
     def perceive(self, obs: Observation) -> Features:
         """`keys` and `values` are [B, layers, heads, L, size], and `mask` is [B, L]."""
         pixels = self.inputs.images([obs["images"][name] for name in self.cameras])
-        prompts = self.inputs.prompts(obs["instruction"], obs["state"])
+        told = obs["state"] if getattr(self.config, "state_in_prompt", False) else None
+        prompts = self.inputs.prompts(obs["instruction"], told)
         tokens = self.inputs.tokens(prompts, len(self.cameras), self.config.prompt_tokens)
         ids, mask = (x.to(pixels.device) for x in tokens)
         recorder = _Recorder()
