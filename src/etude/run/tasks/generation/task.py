@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.algorithms.generation import GenerationConfig
 from etude.algorithms.imitation import SFT
-from etude.core import registry, store
+from etude.core import store
 from etude.core.devices import Runtime
 from etude.core.errors import InputError
 from etude.core.interfaces import AlgorithmConfig
@@ -24,37 +24,37 @@ from etude.policies.diffusion.trail import Trail
 from etude.rewards.pictures import PictureScorer
 from etude.rewards.reward import Failures
 from etude.run.stored import Stored, open_stored
-from etude.run.tasks.base import Task, freeze
+from etude.run.tasks.base import freeze
 from etude.run.tasks.generation import evaluation, is_pipeline, sheet
 from etude.run.tasks.generation.recipe import GenerationRecipe
+from etude.run.tasks.prompted import PromptedTask
 from etude.sources.generation import CaptionSource, PictureSource, SampleSource
 from etude.sources.language.posing import Deck, Posed
 
 
-class GenerationTask(Task):
+class GenerationTask(PromptedTask):
     """Its reward runs beside the sampler, on a cluster too, so that no picture travels."""
 
     Recipe = GenerationRecipe
     PolicyConfig = PipelineConfig
-    AlgorithmConfig = AlgorithmConfig
     defaults = {"policy.name": "diffusion", "algorithm.name": "flow-grpo"}  # noqa: RUF012
     Source, helper = PictureSource, ""
-    scorer: Any = None
     _adopted = False
 
     def __init__(self, recipe: Any, policy_part: Any, given: dict[str, Any]) -> None:
         super().__init__(recipe, policy_part, given)
-        self.has_epochs = isinstance(recipe.algorithm, SFT.Config)
-        self.rewarded = recipe.reward.name != "none" or registry.is_registered("reward", "none")
-        self.units_key = "algorithm.examples" if self.has_epochs else "algorithm.prompts"
         self.failures = Failures(recipe.reward.in_full())
 
-    def require_coherent(self) -> None:
+    def _refusals(self) -> dict[str, Any]:
         algorithm, steps = self.recipe.algorithm, self.recipe.rollout.flow_steps
         name, samples = f"algorithm.name={algorithm.name}", isinstance(algorithm, GenerationConfig)
-        refusals = {
+        return {
             f"{name} does not train a diffusion pipeline. Choose flow-grpo, nft or sft.": (
-                not (samples or self.has_epochs or type(algorithm) is AlgorithmConfig)
+                not (
+                    samples
+                    or isinstance(algorithm, SFT.Config)
+                    or type(algorithm) is AlgorithmConfig
+                )
             ),
             f"{name} learns from a reward. Set reward.name to shapes, compressibility, clip or "
             "module:function.": samples and not self.rewarded,
@@ -64,13 +64,6 @@ class GenerationTask(Task):
             "rollout.guidance_2 has no effect while rollout.guidance is 1. Raise that, or unset "
             "it.": self.recipe.rollout.guidance_2 and self.recipe.rollout.guidance == 1,
         }
-        for message in (message for message, holds in refusals.items() if holds):
-            raise InputError(message)
-
-    def units(self) -> int:
-        algorithm = self.recipe.algorithm
-        is_auto = self.has_epochs and algorithm.examples == "auto"
-        return int(algorithm.minibatch_size) if is_auto else super().units()
 
     def read_files(self) -> prompts.Splits:
         data = self.recipe.data
@@ -127,6 +120,11 @@ class GenerationTask(Task):
         family = self._pipeline(str(merged) if merged else config.model, weights)
         if weights:
             family.size(recipe.rollout)
+        if recipe.rollout.guidance_2 and family.boundary() is None and stored is None:
+            raise InputError(
+                f"rollout.guidance_2 is for a second transformer, and {config.model} has only one. "
+                "Unset it."
+            )
         own = recipe.eval.model_dump(include={"flow_steps", "guidance"}, exclude_none=True)
         policy = part(family, recipe.rollout, recipe.rollout.model_copy(update=own))
         policy.draws = not self._adopted
@@ -164,17 +162,6 @@ class GenerationTask(Task):
         else:
             raise InputError("This model has no adapter, as policy.lora was 0. Choose hf.")
 
-    def problems(self, split: Split) -> Any:
-        if not self.splits[split]:
-            fix = (
-                "Lower it" if split == "train" else "Raise it, or set eval.episodes=0 eval.every=0"
-            )
-            raise InputError(
-                f"Of {self.splits.rows} rows, data.held_out={self.recipe.data.held_out} leaves no "
-                f"{split} prompts. {fix}, or add prompts."
-            )
-        return self.splits[split]
-
     def _deck(self, split: Split) -> Deck:
         """No prompt is too long, as the text encoders cut it."""
         return Deck(self.problems(split), lambda problem: Posed(problem, []), 0, split)
@@ -190,26 +177,7 @@ class GenerationTask(Task):
         dealing = self._deck("train"), self.recipe.seed, units or range(algorithm.prompts)
         return SampleSource(self.scorer, self.failures, algorithm, self.policy, *dealing)
 
-    def episodes(self, split: Split) -> int:
-        config = self.recipe.eval
-        asked = config.episodes if split == "test" else config.validation_episodes
-        if not (asked and (self.rewarded or config.loss)):
-            return 0
-        available = len(self.problems(split))
-        return available if asked == "auto" else int(asked)
-
-    def evaluation_sizes(self) -> dict[str, int]:
-        """Also the budget in steps, which takes the data to find."""
-        sizes, epochs = super().evaluation_sizes(), self.recipe.train.epochs
-        if sizes.get("eval.validation_episodes") == 0:
-            raise InputError("eval.every has nothing to measure. Name a reward, or set eval.loss.")
-        if self.has_epochs and epochs:
-            sizes["train.steps"] = epochs * len(self.problems("train"))
-        return sizes
-
     def _evaluate(self, split: Split, episodes: int, key: int) -> Scores:
-        if not episodes:
-            raise InputError("There is nothing to measure. Set reward.name, or eval.loss=true.")
         return evaluation.evaluate(self, split, episodes, key)
 
     def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:
@@ -226,8 +194,4 @@ class GenerationTask(Task):
         settings = self.policy.family.pipeline.scheduler.config.items()
         sums["scheduler"] = repr(sorted(item for item in settings if item[0][0] != "_")).encode()
         parts = {f"the pipeline's {n}": hashlib.sha256(x).hexdigest() for n, x in sums.items()}
-        return self.splits.fingerprints() | parts
-
-    def close(self) -> None:
-        if self.scorer is not None:
-            self.scorer.close()
+        return super().data_fingerprints() | parts

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from etude.core import registry
 from etude.core.devices import Runtime
 from etude.core.errors import InputError
-from etude.core.interfaces import AlgorithmConfig, GroupConfig, ImitationConfig, LabellingConfig
+from etude.core.interfaces import AlgorithmConfig, GroupConfig, LabellingConfig
 from etude.core.recipe import Draft
 from etude.core.scores import Scores
 from etude.core.seeds import Split
@@ -21,10 +20,11 @@ from etude.policies.language import LanguagePolicy
 from etude.rewards.scorer import Failures, Scorer
 from etude.run.samples import write_samples
 from etude.run.stored import Stored
-from etude.run.tasks.base import Task, freeze
+from etude.run.tasks.base import freeze
 from etude.run.tasks.language import evaluation, models
 from etude.run.tasks.language.export import export
 from etude.run.tasks.language.recipe import LanguageRecipe, ModelConfig
+from etude.run.tasks.prompted import PromptedTask
 from etude.sources.language.answers import Answerer, Attempt
 from etude.sources.language.examples import ExampleSource
 from etude.sources.language.groups import GroupSource
@@ -39,17 +39,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-class LanguageTask(Task):
+class LanguageTask(PromptedTask):
     Recipe = LanguageRecipe
     PolicyConfig = ModelConfig
-    AlgorithmConfig = AlgorithmConfig
     defaults = {"policy.name": "lm", "algorithm.name": "grpo"}  # noqa: RUF012
     variants = {  # noqa: RUF012
         "ppo": "etude.algorithms.token_ppo:TokenPPO",
         "sft": "etude.algorithms.imitation:TokenSFT",
     }
     Source, usual_epochs = GroupSource, 3
-    scorer: Any = None
     _adopted: float | None = None
 
     @classmethod
@@ -63,15 +61,8 @@ class LanguageTask(Task):
 
     def __init__(self, recipe: Any, policy_part: Any, given: dict[str, Any]) -> None:
         super().__init__(recipe, policy_part, given)
-        self.has_epochs = isinstance(recipe.algorithm, ImitationConfig)
-        self.rewarded = recipe.reward.name != "none" or registry.is_registered("reward", "none")
         self.helper = "reward" if self.rewarded else ""
-        self.units_key = "algorithm.examples" if self.has_epochs else "algorithm.prompts"
         self.failures = Failures(recipe.reward)
-
-    def require_coherent(self) -> None:
-        for message in (message for message, holds in self._refusals().items() if holds):
-            raise InputError(message)
 
     def _refusals(self) -> dict[str, Any]:
         recipe, algorithm = self.recipe, self.recipe.algorithm
@@ -92,11 +83,6 @@ class LanguageTask(Task):
             f"eval.samples={recipe.eval.samples} at eval.temperature=0 would all be alike. Set "
             "that temperature above 0.": recipe.eval.samples > 1 and not recipe.eval.temperature,
         }
-
-    def units(self) -> int:
-        algorithm = self.recipe.algorithm
-        is_auto = self.has_epochs and algorithm.examples == "auto"
-        return int(algorithm.minibatch_size) if is_auto else super().units()
 
     def require_units_for(self, processes: dict[str, int]) -> None:
         copies = processes["actor"] // self.recipe.backend.ranks_per_copy
@@ -225,27 +211,19 @@ class LanguageTask(Task):
         return int(self.recipe.rollout.batch_size)
 
     def posed(self, split: Split) -> Deck:
-        return self._deck(split, whole=False)
+        return self._usable(split, whole=False)
 
     def examples(self, split: Split) -> Deck:
-        return self._deck(split, whole=True)
+        return self._usable(split, whole=True)
 
-    def _deck(self, split: Split, *, whole: bool) -> Deck:
-        data = self.recipe.data
-        if not self.splits[split]:
-            fix = (
-                "Lower it" if split == "train" else "Raise it, or set eval.episodes=0 eval.every=0"
-            )
-            raise InputError(
-                f"Of {self.splits.rows} rows, data.held_out={data.held_out} leaves no {split} "
-                f"prompts. {fix}, or add prompts."
-            )
+    def _usable(self, split: Split, *, whole: bool) -> Deck:
+        data, problems = self.recipe.data, self.problems(split)
         if (split, whole) not in self._decks:
             room = (self.policy.max_length or _UNLIMITED) if whole else self._room()
             poser = Poser(self.policy, data)
             pose = poser.conversation if whole else poser.prompt
             limit = min(room, data.max_prompt_tokens or _UNLIMITED)
-            self._decks[split, whole] = Deck(self.splits[split], pose, limit, split)
+            self._decks[split, whole] = Deck(problems, pose, limit, split)
         return self._decks[split, whole]
 
     @property
@@ -274,26 +252,7 @@ class LanguageTask(Task):
         """Return held-out episodes for the trace viewer."""
         return []
 
-    def episodes(self, split: Split) -> int:
-        config = self.recipe.eval
-        asked = config.episodes if split == "test" else config.validation_episodes
-        if not (asked and (self.rewarded or config.loss)):
-            return 0
-        available = len(self._deck(split, whole=not self.rewarded))
-        return available if asked == "auto" else int(asked)
-
-    def evaluation_sizes(self) -> dict[str, int]:
-        """Also the budget in steps, which takes the tokens to find."""
-        sizes, epochs = super().evaluation_sizes(), self.recipe.train.epochs
-        if sizes.get("eval.validation_episodes") == 0:
-            raise InputError("eval.every has nothing to measure. Name a reward, or set eval.loss.")
-        if self.has_epochs and epochs:
-            sizes["train.steps"] = epochs * len(self.examples("train"))
-        return sizes
-
     def _evaluate(self, split: Split, episodes: int, key: int) -> Scores:
-        if not episodes:
-            raise InputError("There is nothing to measure. Set reward.name, or eval.loss=true.")
         return evaluation.evaluate(self, split, episodes, key)
 
     def illustrate(self, folder: Path, before: list[Any], after: Scores) -> Path | None:
@@ -305,11 +264,7 @@ class LanguageTask(Task):
     def own_code(self) -> list[Any]:
         return [] if self.remote or self.scorer is None else self.scorer.own_code()
 
-    def data_fingerprints(self) -> dict[str, str]:
-        return self.splits.fingerprints()
-
     def close(self) -> None:
-        if self.scorer is not None:
-            self.scorer.close()
+        super().close()
         if hasattr(self, "engine"):
             self.disconnect()
