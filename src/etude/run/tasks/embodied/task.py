@@ -1,13 +1,12 @@
-"""Finds out which body a run is about, and builds its policy."""
+"""Connects a policy that emits chunks with its recordings and its environment."""
 
 import inspect
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from etude.core import interfaces, store
 from etude.core.console import warn
-from etude.core.embodiment import Embodiment, Normalization, require_match
 from etude.core.errors import InputError
 from etude.core.interfaces import (
     AlgorithmConfig,
@@ -34,26 +33,15 @@ from etude.policies.worlds.model import CANNOT_ACT, Dynamics
 from etude.run.stored import CARD, Stored, open_stored, require_stored
 from etude.run.tasks.base import Task
 from etude.run.tasks.embodied import evaluation, lineage, rating, sources
+from etude.run.tasks.embodied.facts import Facts, identify
 from etude.run.tasks.embodied.imagined import ImaginedFactory
 from etude.run.tasks.embodied.recipe import EmbodiedRecipe
-from etude.run.tasks.protocol import overlap
 from etude.sources.embodied.aggregate import Aggregate
 from etude.sources.embodied.drivers import Acting, Stepping
 from etude.sources.embodied.player import Player
 from etude.sources.embodied.units import UnitSource
 
 _EXAMPLES = 8192  # at most, in an iteration whose size is left to `auto`
-
-
-@dataclass(frozen=True)
-class Facts:
-    embodiment: Embodiment
-    normalization: Normalization
-    demonstrated: int
-    trained_episodes: list[str]
-    """The signatures of the recorded episodes that this run or one before it learned from."""
-    overlap: str
-    """Whether they met a benchmark's official initial states."""
 
 
 class EmbodiedTask(Task):
@@ -181,54 +169,6 @@ class EmbodiedTask(Task):
         sizes = {"algorithm.examples": max(examples, algorithm.minibatch_size)}
         return sizes | ({"train.steps": epochs * frames} if epochs else {})
 
-    def _identify(self, stored: Stored | None) -> Facts:
-        """Settle on one embodiment and normalisation, and hold every side to it."""
-        config, sides = self.recipe.policy, []
-        if self.recordings:
-            sides.append(
-                (f"the data set {self.recipe.data.path}", self.recordings.embodiment, "data")
-            )
-        if self.factory:
-            sides.append(
-                (f"the environment {self.factory.world.id}", self.factory.world.embodiment, "env")
-            )
-        normalization = None
-        if model := stored or self._start or lineage.exported(config.model):
-            embodiment, own = lineage.describe(model)
-            sides.append((f"the policy {model.folder}", embodiment, ""))
-            normalization = own if stored or self._start else None
-        if not sides:
-            raise InputError(
-                f"{config.model} does not say which robot it drives. Fine-tune it with the recipe "
-                "sft and load that run, or evaluate it with env.id or data.path."
-            )
-        for index, (name, embodiment, section) in reversed(list(enumerate(sides))):
-            for other in sides[index + 1 :]:
-                require_match((name, embodiment), other[:2], section)
-        embodiment = sides[-1][1]
-        for _, side, _ in sides:
-            embodiment = embodiment.completed_by(side)
-        recordings = self.recordings if self.learns else None
-        if normalization is None and not (recordings and self.has_epochs):
-            normalization = self.network.published(config, embodiment)
-        if normalization is None and recordings:
-            auto = config.normalize == "auto"
-            kind = self.network.normalization_kind(config) if auto else config.normalize
-            normalization = recordings.normalization(kind)
-        demonstrated = recordings.frames("train") if recordings else 0
-        normalization = normalization or Normalization.from_bounds(embodiment)
-        past = self._trace_episodes(model), overlap(self.recipe, model)
-        return Facts(embodiment, normalization, demonstrated, *past)
-
-    def _trace_episodes(self, model: Stored | None) -> list[str]:
-        """Return what the policy will have been trained on, and keep the past out of its scores."""
-        known, recordings = lineage.trained_episodes(model), self.recordings
-        if recordings:
-            recordings.never_score(known | self.off_limits)
-            if self.imitates:
-                known |= set(map(recordings.signature, recordings.splits["train"]))
-        return sorted(known)
-
     def _find_start(self) -> None:
         if model := self.recipe.policy.model:
             own = self.network.reads_own_format
@@ -258,7 +198,7 @@ class EmbodiedTask(Task):
         whole = stored is not None and stored.trained_weights is None
         if not whole:
             self._find_start()
-        self._facts = self._facts or self._identify(stored)
+        self._facts = self._facts or identify(self, stored or self._start)
         if model := stored or self._start:
             self.trained_by = model.card["recipe"].get("algorithm", {})
         if stored and whole:
