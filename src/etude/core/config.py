@@ -40,6 +40,11 @@ class Config(BaseModel):
     """The keys that earlier runs lack. At their defaults, they leave a run's folder as it was."""
     earlier: ClassVar[dict[str, Any]] = {}
     """The same for keys whose default is not what those runs did, with the value that is."""
+    needs: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """(KEY, OTHER, *VALUES): KEY does nothing unless OTHER is one of these, or without any, is on.
+
+    Those of the base classes hold too.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -97,7 +102,7 @@ def text_keys(cls: type[Config]) -> set[str]:
 def validate(cls: type[C], data: Mapping[str, Any], origins: Mapping[str, str] = {}) -> C:
     """Build a config, or raise one error that lists each wrong key with where it was set."""
     try:
-        return cls.model_validate(data)
+        config = cls.model_validate(data)
     except ValidationError as error:
         known = [key for key, _, _ in fields(cls)]
         problems: dict[str, list[Any]] = {}
@@ -110,6 +115,30 @@ def validate(cls: type[C], data: Mapping[str, Any], origins: Mapping[str, str] =
             origin = next((o for k, o in origins.items() if f"{k}.".startswith(f"{key}.")), "")
             lines.append((f"{origin}: " if origin else "") + _explain(key, details, known))
         raise InputError("\n".join(lines)) from None
+    if idle := list(_idle_keys(config, origins)):
+        raise InputError("\n".join(idle))
+    return config
+
+
+def _idle_keys(config: Config, origins: Mapping[str, str], prefix: str = "") -> Iterator[str]:
+    """Complain of each key that was set in vain.
+
+    Whoever sets the key that it needs may turn it off on purpose, as a sweep or a stored run does.
+    """
+    cls = type(config)
+    for name, other, *values in (n for base in cls.__mro__ for n in vars(base).get("needs", ())):
+        value, found = getattr(config, name), getattr(config, other)
+        alone = prefix + name in origins and prefix + other not in origins
+        met = found in values if values else found
+        if alone and not met and value != cls.model_fields[name].default:
+            origin, fix = origins[prefix + name], f" to {' or '.join(values)}" if values else ""
+            yield (
+                f"{origin}{': ' if origin else ''}{prefix}{name}={value} has no effect while "
+                f"{prefix}{other} is {found}. Set {prefix}{other}{fix}, or leave the key out."
+            )
+    for name, section in config:
+        if isinstance(section, Config):
+            yield from _idle_keys(section, origins, f"{prefix}{name}.")
 
 
 def _explain(key: str, details: list[Any], known: list[str]) -> str:

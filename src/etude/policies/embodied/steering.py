@@ -26,6 +26,12 @@ TOKEN_KEYS = ("token_width", "token_layers", "token_inputs")
 
 
 class SteeringConfig(Config):
+    needs = (
+        ("noise_bound", "name", "dsrl"),
+        ("noise_per_action", "name", "dsrl"),
+        ("log_std", "name", "rl-token", "rlt"),
+    )
+
     name: Literal["dsrl", "rl-token", "rlt"] = "dsrl"
     """What is added to the frozen policy. It follows algorithm.name."""
     hidden: list[PositiveInt] = [256, 256]  # noqa: RUF012 - pydantic copies it

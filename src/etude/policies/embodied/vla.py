@@ -26,6 +26,12 @@ _FAR = 5.0  # in units of the normalisation; a state that few demonstrations var
 
 class VlaConfig(ChunkConfig):
     added_keys = (*ChunkConfig.added_keys, "members")
+    needs = (
+        ("bins", "head", "tokens", "parallel_tokens", "value", "offsets"),
+        ("members", "head", "offsets"),
+        ("temperature", "head", "tokens", "parallel_tokens"),
+        ("log_std", "head", "regression", "gaussian"),
+    )
 
     backbone: str = "small"
     """small, or a transformers vision encoder or vision-language model: a hub name or a folder."""

@@ -13,6 +13,7 @@ from etude.run.settings import EvalConfig, Recipe
 
 class ModelConfig(Config):
     added_keys = ("lora", "lora_alpha", "lora_targets", "max_pixels")
+    needs = (("lora_alpha", "lora"), ("lora_targets", "lora"))
 
     name: str = "lm"
     """lm, or a subclass of etude.LanguagePolicy by its registered name or module:Class."""

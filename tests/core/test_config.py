@@ -1,0 +1,23 @@
+import pytest
+
+from etude.core.errors import InputError
+from etude.core.recipe import read_recipe
+from etude.run.job import Job
+
+
+def job(recipe, keys):
+    return Job(read_recipe(recipe, keys), blank=True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key", "value", "needed", "on", "off"),
+    [
+        ("grpo", "policy.lora_alpha", 8, "policy.lora", 4, 0),
+        ("vla-ppo", "policy.bins", 16, "policy.head", "tokens", "flow"),
+    ],
+)
+def test_a_key_that_would_do_nothing_is_refused(recipe, key, value, needed, on, off):
+    with pytest.raises(InputError, match=f"{key}={value}.* no effect while {needed} is {off}"):
+        job(recipe, {key: value})
+    job(recipe, {key: value, needed: on})
+    job(recipe, job(recipe, {key: value, needed: off}).settings())  # as a run's config.yaml has it
