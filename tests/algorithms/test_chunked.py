@@ -2,9 +2,10 @@ import copy
 
 import pytest
 import torch
-from support.embodied import opened
-from support.runs import backend_for, gradient
+from support.embodied import opened, settings
+from support.runs import backend_for, gradient, snapshot
 
+import etude
 from etude import ChunkGRPO, ChunkPPO
 from etude.algorithms.chunked import at_level
 from etude.algorithms.losses import clipped_policy_loss
@@ -162,6 +163,52 @@ def test_a_chunks_value_is_clipped_around_that_of_its_first_action(rollouts):
     outputs = {"value": batch["return"][:, None].expand(3, 2), "entropy": torch.zeros(3)}
     terms = ChunkPPO(ChunkPPO.Config(**keys)).loss(outputs | {"logprob": batch["logprob"]}, batch)
     assert terms["value_loss"][1:].tolist() == [(4 - 3.5) ** 2, (8 - 5.5) ** 2]
+
+
+def test_rewards_are_scaled_and_every_end_is_bootstrapped_if_asked(rollouts):
+    keys = {"gamma": 0.5, "reward_scale": 5, "bootstrap": "always", "logprob_level": "chunk"}
+    batch, _ = prepared(ChunkPPO, EPISODES, rollouts, **keys)
+    assert batch["return"][1:].tolist() == [5 * 4 + 0.5 * 99, 0.5 * 5 * 8 + 0.25 * 16]
+
+
+def test_the_end_of_an_episode_is_valued_only_where_it_is_bootstrapped(rollouts):
+    usual = rollouts[ChunkPPO][1]
+    with opened("vla-ppo", {"env.num_envs": 16, "algorithm.bootstrap": "always"}) as (_, source):
+        always = source.collect(0)
+    assert usual["terminated"].any()
+    assert torch.equal(usual["next_value"] != 0, usual["truncated"])
+    assert torch.equal(always["next_value"] != 0, always["last"])
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_only_the_critic_learns_in_its_warm_up_also_after_a_resume(rollouts, attached):
+    policy, batch = copy.deepcopy(rollouts[ChunkPPO][0]), rollouts[ChunkPPO][1]
+    policy.config = policy.config.model_copy(update={"value_gradient": attached})
+    config = ChunkPPO.Config(critic_warmup=2, epochs=1, minibatch_size=None, entropy_coef=0.1)
+    moved, state = [], None
+    for _ in range(3):
+        backend, before = backend_for(ChunkPPO(config), policy), snapshot(policy)
+        if state:
+            backend.load_state_dict(state)
+        backend.learn(dict(batch), progress=0, lr=1e-2)
+        state, after = backend.state_dict(), snapshot(policy)
+        moved.append({n.split(".")[0] for n in before if not torch.equal(before[n], after[n])})
+    assert moved == [{"critic"}, {"critic"}, {"critic", "network"}]
+
+
+def test_check_looks_past_the_critics_warm_up():
+    found = etude.check("vla-ppo", settings("vla-ppo", {"algorithm.critic_warmup": 9}))
+    assert "All" in next(finding for finding in found if finding.name == "gradients").message
+
+
+@pytest.mark.parametrize(("shared", "starts"), [(True, 2), (False, 8)])
+def test_a_group_has_one_start_unless_it_is_told_otherwise(shared, starts):
+    keys = {"algorithm.prompts": 2, "algorithm.shared_start": shared}
+    with opened("vla-grpo", keys) as (_, source):
+        batch = source.collect(0)
+    first = batch["last"].roll(1)
+    assert len(batch["obs"]["state"][first].unique()) == starts
+    assert batch["group"][first].tolist() == [0] * 4 + [1] * 4
 
 
 def test_the_critic_has_a_rate_of_its_own(rollouts):

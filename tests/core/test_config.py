@@ -14,6 +14,8 @@ def job(recipe, keys):
     [
         ("grpo", "policy.lora_alpha", 8, "policy.lora", 4, 0),
         ("vla-ppo", "policy.bins", 16, "policy.head", "tokens", "flow"),
+        ("grpo", "algorithm.kl_estimator", "k1", "algorithm.kl_coef", 0.1, 0),
+        ("vla-ppo", "policy.lora_alpha", 8, "policy.lora", 4, 0),
     ],
 )
 def test_a_key_that_would_do_nothing_is_refused(recipe, key, value, needed, on, off):

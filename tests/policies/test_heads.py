@@ -179,3 +179,72 @@ def test_with_one_noisy_step_the_others_follow_the_ode(noise):
                 x = mean
         torch.testing.assert_close(chunk[row], x[:2, :1])
     torch.testing.assert_close(head.score(percept, drawn)[0], logprob)
+
+
+def test_averaged_steps_count_the_first_point_of_the_chain():
+    keyed = {"flow_noise": "learned", "noise_range": (0.1, 0.1), "noisy_steps": "averaged"}
+    head = Flow(3, (2, 1), (2, 1), VlaConfig(flow_steps=3, **keyed))
+    percept = Percept(torch.randn(4, 3), lambda x, t: x.sin())
+    chain, _, logprob = head.sample(percept, keys(4))
+    steps = Normal(chain[:, :-1] - chain[:, :-1].sin() / 3, 0.1)
+    expected = steps.log_prob(chain[:, 1:]).sum(1) / 4, steps.entropy().sum(1) / 4
+    torch.testing.assert_close((logprob, *head.score(percept, chain)), (expected[0], *expected))
+
+
+def test_top_k_draws_and_scores_among_the_likeliest_and_imitation_among_all():
+    head = policy_for("parallel_tokens", top_k=2).network.head
+    with torch.no_grad():
+        head.out.weight.zero_()
+        head.out.bias.copy_(torch.tensor([1.0, 6, 1, 2, 0.5]).log().repeat(6))
+    percept = Percept(torch.zeros(200, head.out.in_features))
+    tokens, _, logprob = head.sample(percept, keys(200))
+    assert set(tokens.unique().tolist()) == {1, 3}
+    torch.testing.assert_close(logprob.exp().flatten(1), torch.where(tokens == 1, 0.75, 0.25))
+    outside, entropy = head.score(percept, tokens * 0)
+    assert outside.min() > -50 and outside.max() < -30
+    assert entropy[0, 0, 0].item() == pytest.approx(-0.75 * math.log(0.75) - 0.25 * math.log(0.25))
+    loss = head.imitate(percept, -torch.ones(200, 3, 2), keys(200))
+    torch.testing.assert_close(loss, torch.full((200, 3), math.log(10.5)))
+
+
+def test_relative_actions_are_changes_from_the_raw_state():
+    plain, relative = (policy_for("regression", relative_actions=count) for count in (0, 1))
+    obs = observations()
+    chunk, moved = (policy.act(obs, None, None)[0]["chunk"] for policy in (plain, relative))
+    torch.testing.assert_close(moved, chunk + obs["state"][:, None] * torch.tensor([1, 0]))
+    assert relative.imitate(obs, moved, torch.arange(5)).max() < 1e-5
+
+
+def test_the_critics_loss_can_train_the_features():
+    policy, obs = policy_for("gaussian", value_head=True, value_gradient=True), observations()
+    scored = policy.evaluate(obs, torch.zeros(5, 3, 2))
+    assert torch.equal(scored["value"], scored["detached_value"])
+    scored["value"].sum().backward()
+    assert all(p.grad.any() for p in policy.network.backbone.parameters())
+
+
+def test_adapters_start_as_those_that_peft_saved():
+    peft, obs = pytest.importorskip("peft"), observations()
+    theirs = policy_for("gaussian")
+    layers = theirs.network.adaptable().named_modules()
+    names = [name for name, layer in layers if isinstance(layer, torch.nn.Conv2d)]
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=names, init_lora_weights=False)
+    before = theirs.act(obs, None, None)[0]["chunk"]
+    peft.get_peft_model(theirs.network.adaptable(), config).save_pretrained("adapter")
+    ours = policy_for("gaussian", lora=2, lora_from="adapter")
+    chunk, expected = (policy.act(obs, None, None)[0]["chunk"] for policy in (ours, theirs))
+    torch.testing.assert_close(chunk, expected)
+    assert not torch.allclose(chunk, before)
+    with pytest.raises(InputError, match="has the rank 2"):
+        policy_for("gaussian", lora=3, lora_from="adapter")
+    with pytest.raises(InputError, match="no adapter_config"):
+        policy_for("gaussian", lora=2, lora_from="nowhere")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [("top_k", 2, "head of tokens"), ("relative_actions", 2, "only 1"), ("lora_from", "a", "rank")],
+)
+def test_a_key_that_does_not_fit_the_policy_is_refused(key, value, message):
+    with pytest.raises(InputError, match=message):
+        policy_for(**{key: value})

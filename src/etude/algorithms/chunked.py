@@ -10,7 +10,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from etude.algorithms.advantages import all_equal_in_group, discounted_sum, whiten
+from etude.algorithms.advantages import all_equal_in_group, discounted_sum
 from etude.algorithms.grpo import ComparingConfig
 from etude.algorithms.losses import as_terms, corrected, decoupled, kl_estimate
 from etude.algorithms.ppo import PPO
@@ -87,7 +87,10 @@ def _with_demos(terms: Outputs, outputs: Outputs, config: Any) -> Outputs:
 
 class ChunkPPO(PPO):
     class Config(ChunkSettings, PPO.Config):
-        added_keys = (*PPO.Config.added_keys, "average", "critic_lr_scale")
+        added_keys = (
+            *PPO.Config.added_keys,
+            *("average", "critic_lr_scale", "critic_warmup", "reward_scale"),
+        )
 
         lr: float = Field(1e-4, ge=0)
         epochs: int = Field(2, ge=1)
@@ -95,11 +98,14 @@ class ChunkPPO(PPO):
         rollout_steps: int = Field(64, ge=1)
         """Steps per environment per iteration, rounded up to whole episodes."""
         normalize_reward: bool = False
+        reward_scale: float = Field(1.0, gt=0)
+        """What rewards are multiplied by before they are learned from."""
         reward_level: Literal["chunk", "action"] = "chunk"
         """What has a reward, a value and an advantage of its own. Dimensions share an action's."""
         critic_lr_scale: float = Field(1.0, gt=0)
         """The critic's learning rate, as a multiple of the policy's."""
-        bootstrap: Literal["time_limit", "never"] = "time_limit"
+        critic_warmup: int = Field(0, ge=0)
+        """Optimiser steps at the start in which only the critic has a gradient."""
         average: Literal["sequence", "token"] = "token"
         """Whether each episode weighs the same (sequence), or each chunk (token)."""
 
@@ -112,12 +118,18 @@ class ChunkPPO(PPO):
                 )
             return self
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if config.critic_warmup:
+            self.state["steps"] = torch.tensor(0)
+
     def updates(self) -> dict[str, Update]:
         critic = ("policy.critic.", self.config.critic_lr_scale)
         return {"policy": Update(self.loss, self.forward, part_scales=[critic])}
 
     def prepare(self, batch: Batch, ctx: Context) -> Batch:
-        mask, rewards, gamma = batch["mask"], batch["rewards"], self.config.gamma
+        mask, gamma = batch["mask"], self.config.gamma
+        rewards = self.config.reward_scale * batch["rewards"]
         times, length = torch.arange(mask.shape[1], device=mask.device), mask.sum(1)
         discounted = (rewards * gamma**times).sum(1)
         scale: Any = 1.0
@@ -145,11 +157,10 @@ class ChunkPPO(PPO):
         return batch
 
     def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
-        if self.config.normalize_advantage:
-            advantage, weight = minibatch["advantage"], minibatch["weight"]
-            minibatch["advantage"] = whiten(advantage.flatten(), weight.flatten(), ctx).view_as(
-                weight
-            )
+        minibatch = super().prepare_step(minibatch, ctx)
+        if self.config.critic_warmup:
+            self.state["steps"] = self.state["steps"] + 1
+            minibatch["warming"] = self.state["steps"] <= self.config.critic_warmup
         return minibatch
 
     def forward(self, models: Mapping[str, Any], minibatch: Batch) -> Outputs:
@@ -158,19 +169,28 @@ class ChunkPPO(PPO):
     def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
         config, target = self.config, minibatch["return"]
         terms = corrected(as_terms(self.policy_loss(outputs, minibatch, config)), minibatch)
-        value = outputs["value"] if target.ndim == 2 else outputs["value"][:, 0]
+        value, warming = outputs["value"], minibatch.get("warming")
+        if warming is not None:
+            value = outputs.get("detached_value", value).where(warming, value)
+        value_loss = self._value_error(value if target.ndim == 2 else value[:, 0], minibatch)
         terms = with_terms(
             terms | {"policy_loss": terms["loss"]},
-            value_loss=(config.value_coef, self._value_error(value, minibatch)),
+            value_loss=(config.value_coef, value_loss),
             entropy=(-config.entropy_coef, outputs["entropy"]),
         )
-        return _with_demos(terms, outputs, config)
+        terms = _with_demos(terms, outputs, config)
+        if warming is not None:
+            alone = config.value_coef * per_row(value_loss, terms["loss"])
+            terms["loss"] = torch.where(warming, alone, terms["loss"])
+        return terms
 
 
 class ChunkGRPO(Anchored):
     """A group is episodes from one initial state. Each chunk gets its episode's advantage."""
 
     class Config(ChunkSettings, ComparingConfig):
+        added_keys = (*ComparingConfig.added_keys, "shared_start")
+
         lr: float = Field(1e-4, ge=0)
         minibatch_size: int | None = Field(256, ge=1)
         """Chunks per optimiser step; null takes the whole batch."""
@@ -178,6 +198,8 @@ class ChunkGRPO(Anchored):
         """Whether each episode weighs the same (sequence), or each chunk (token)."""
         success_band: tuple[float, float] = (0.0, 1.0)
         """Groups whose share of successes lies outside it are dropped. Its ends are inside."""
+        shared_start: bool = True
+        """Whether a group's episodes have one task and initial state, or each its own."""
 
         @model_validator(mode="after")
         def _is_a_band(self) -> Self:

@@ -72,7 +72,9 @@ class PPO(Algorithm):
 
     def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
         if self.config.normalize_advantage:
-            minibatch["advantage"] = whiten(minibatch["advantage"], minibatch["weight"], ctx)
+            advantage, weight = minibatch["advantage"], minibatch["weight"]
+            whitened = whiten(advantage.flatten(), weight.flatten(), ctx)
+            minibatch["advantage"] = whitened.view_as(advantage)
         return minibatch
 
     def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:

@@ -44,6 +44,7 @@ class TokenConfig(SurrogateConfig):
         *SurrogateConfig.added_keys,
         *("kl_estimator", "kl_in", "engine_cap", "refills", "overlong_tokens", "max_ratio"),
     )
+    needs = (("kl_estimator", "kl_coef"), ("kl_in", "kl_coef"))
 
     kl_estimator: Estimator = "k3"
     """With x = log(policy / reference): k1 is x, k2 is x² / 2, and k3 is exp(-x) - 1 + x."""

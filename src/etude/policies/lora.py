@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from etude.core.errors import InputError, require, suggest
+from etude.policies import checkpoints
 
 _BASE, _DOWN, _UP = ".base_layer.", ".lora_A.default.", ".lora_B.default."
 
@@ -105,6 +106,30 @@ def save_adapter(model: Any, folder: Path) -> None:
         if ".lora_" in name
     }
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+@torch.no_grad()
+def load_adapter(module: nn.Module, folder: Path) -> None:
+    """Have the adapters of `module` compute what those do that peft saved for it."""
+    where = f"policy.lora_from={folder}"
+    stated = checkpoints.read_json(folder / "adapter_config.json")
+    if not {"r", "lora_alpha"} <= stated.keys() or stated.get("alpha_pattern"):
+        raise InputError(f"{where} has no adapter_config.json of a plain LoRA. Give peft's folder.")
+    layer = next(iter(adapted_layers(module).values()))
+    if (rank := stated["r"]) != layer.r["default"]:
+        raise InputError(f"{where} has the rank {rank}. Set policy.lora to that.")
+    scale = stated["lora_alpha"] / (rank**0.5 if stated.get("use_rslora") else rank)
+    file = min(folder.glob("adapter_model.bin"), default=folder / "adapter_model.safetensors")
+    mine = dict(module.named_parameters())
+    for saved, tensor in checkpoints.read_tensors(file).items():
+        name = saved.removeprefix("base_model.model.")
+        name = name.replace(".lora_A.", _DOWN).replace(".lora_B.", _UP)
+        if name not in mine or mine[name].shape != tensor.shape:
+            raise InputError(
+                f"{where} does not fit: its '{saved}' has no place here. Give adapters of this "
+                "model, and leave policy.lora_targets empty."
+            )
+        mine[name].copy_(tensor.float() * (scale / layer.scaling["default"] if _UP in name else 1))
 
 
 def merged(tensors: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from etude.policies import lora
 from etude.policies.embodied.config import ChunkConfig
 from etude.policies.embodied.network import Network, Origin
 from etude.policies.embodied.policy import EmbodiedPolicy
+from etude.policies.embodied.tokens import ParallelTokens
 
 WEIGHTS = "model.safetensors"
 _OF_RL = ("critic.", "returns.", "network.head.noise.")  # an earlier stage may not have had them
@@ -33,7 +34,12 @@ def build(
     Args:
         start: The weights, without adapters, of a policy that it starts from.
     """
+    _require_coherent(config, embodiment)
     network = part(embodiment, config, origin)
+    if config.top_k:
+        if not isinstance(network.head, ParallelTokens):
+            raise InputError("policy.top_k is for a head of tokens, and this is none. Unset it.")
+        network.head.top_k = config.top_k
     policy = kind(network, embodiment, normalization, config)
     if start is not None:
         mine = store.weights(policy)
@@ -51,6 +57,8 @@ def build(
         store.copy_weights(wanted, start, f"policy.model={config.model}")
     if config.lora:
         lora.add_adapters(network.adaptable(), config.lora, config.lora_alpha, config.lora_targets)
+    if config.lora_from and (origin.weights or start is not None):
+        lora.load_adapter(network.adaptable(), Path(config.lora_from).expanduser())
     parts: dict[str, Any] = dict(network.named_modules()) | dict(network.named_parameters())
     parts["backbone"] = network.backbone
     for name in config.freeze:
@@ -58,6 +66,16 @@ def build(
             raise InputError(f"policy.freeze: the network has no '{name}'. {suggest(name, parts)}")
         parts[name].requires_grad_(False)
     return policy
+
+
+def _require_coherent(config: ChunkConfig, embodiment: Embodiment) -> None:
+    if config.lora_from and not config.lora:
+        raise InputError("policy.lora_from names adapters. Set policy.lora to their rank.")
+    if config.relative_actions > (most := min(embodiment.state_size, embodiment.action_size)):
+        raise InputError(
+            f"policy.relative_actions={config.relative_actions}, and the state and an action have "
+            f"only {most} dimensions in common. Lower it."
+        )
 
 
 def plain_weights(tensors: Mapping[str, Tensor], keys: Mapping[str, Any]) -> dict[str, Tensor]:

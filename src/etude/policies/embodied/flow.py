@@ -34,6 +34,8 @@ class Flow(Head):
         self.shape, self.padded, self.steps = shape, padded, config.flow_steps
         self.noise_level, self.noise_range = config.noise_level, config.noise_range
         self.one_step = config.noisy_steps == "one"
+        # The chain's first point counts too, though its density depends on no weight.
+        self.averaged_over = self.steps + 1 if config.noisy_steps == "averaged" else 1
         learned = config.flow_noise == "learned"
         self.noise = nn.Linear(width, self.steps * math.prod(shape)) if learned else None
 
@@ -80,7 +82,7 @@ class Flow(Head):
         logprob = torch.zeros_like(self._scored(zeros))
         for step in logprobs:
             logprob += step
-        return chain, self._scored(chain[:, -1]), logprob[:, 0]
+        return chain, self._scored(chain[:, -1]), logprob[:, 0] / self.averaged_over
 
     def _sample_one(
         self, field: Velocity, steps: Steps, start: Tensor, rng: Rng
@@ -114,7 +116,7 @@ class Flow(Head):
         x = drawn[:, :-1]
         velocity = self._velocity(percept)(x, steps.times).float()
         logprob, entropy = steps.score(drawn[:, 1:], steps.mean(x, velocity))
-        return logprob.sum(1), entropy.sum(1)
+        return logprob.sum(1) / self.averaged_over, entropy.sum(1) / self.averaged_over
 
     def imitate(self, percept: Percept, target: Tensor, rng: Rng) -> Tensor:
         target = nn.functional.pad(target, (0, self.padded[1] - target.shape[2]))[:, None]

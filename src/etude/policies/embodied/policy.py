@@ -85,15 +85,26 @@ class EmbodiedPolicy(Policy):
         return told if weight == 1 else flow.guided(self._plain_percept(obs), told, weight)
 
     def _value(self, percept: Percept) -> Outputs:
-        return (
-            {} if self.critic is None else {"value": self.critic(percept.summary.detach()).float()}
-        )
+        """Where `value` trains the features, `detached_value` is the same and does not."""
+        if self.critic is None:
+            return {}
+        value = self.critic(percept.summary.detach()).float()
+        if self.config.value_gradient and torch.is_grad_enabled():
+            return {"value": self.critic(percept.summary).float(), "detached_value": value}
+        return {"value": value}
+
+    def _offset(self, obs: Observation) -> Tensor:
+        """Return the robot's action that a normalised action of 0 stands for."""
+        if not (count := self.config.relative_actions):
+            return self.action_shift
+        rest = self.embodiment.action_size - count
+        return self.action_shift + nn.functional.pad(obs["state"][:, None, :count], (0, rest))
 
     def act(self, obs: Observation, state: Any, rng: Rng | None) -> tuple[Outputs, Any]:
         """Return what the head drew as `action`, and the robot's actions [B, H, D] as `chunk`."""
         percept = self._percept(obs)
         drawn, chunk, logprob = self.network.head.sample(percept, rng)
-        chunk = chunk * self.action_scale + self.action_shift
+        chunk = chunk * self.action_scale + self._offset(obs)
         return {"action": drawn, "chunk": chunk, "logprob": logprob} | self._value(percept), state
 
     def evaluate(self, obs: Observation, action: Tensor) -> Outputs:
@@ -109,7 +120,7 @@ class EmbodiedPolicy(Policy):
 
     def imitate(self, obs: Observation, actions: Tensor, keys: Tensor) -> Tensor:
         """Return the head's loss [B, T] on the robot's actions [B, T, D]. `keys` seed its noise."""
-        target = (actions - self.action_shift) / self.action_scale
+        target = (actions - self._offset(obs)) / self.action_scale
         obs = conditioned(obs) if self.config.guidance or "positive" in obs else obs
         return self.network.head.imitate(self._plain_percept(obs), target, Rng(keys))
 

@@ -8,9 +8,15 @@ from torch import Tensor, nn
 from etude.core.rng import Rng
 from etude.policies.embodied.network import Head, Percept
 
+# How far below the likeliest logit those outside the top k are put. A token that was drawn may be
+# among them after an update, and its log-probability has to stay finite.
+_RULED_OUT = 40.0
+
 
 class ParallelTokens(Head):
     """Chooses all of a chunk's tokens at once, and independently."""
+
+    top_k: int | None = None
 
     def __init__(self, width: int, shape: tuple[int, int], bins: int, temperature: float) -> None:
         super().__init__()
@@ -30,10 +36,18 @@ class ParallelTokens(Head):
         return self._pick(logits, rng), logits
 
     def _pick(self, logits: Tensor, rng: Rng | None) -> Tensor:
-        return logits.argmax(-1) if rng is None else rng.categorical(logits / self.temperature)
+        if rng is None:
+            return logits.argmax(-1)
+        return rng.categorical(self._likeliest(logits / self.temperature))
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        if not self.top_k or self.top_k >= self.bins:
+            return logits
+        top = logits.detach().topk(self.top_k).values
+        return logits.where(logits >= top[..., -1:], top[..., :1] - _RULED_OUT)
 
     def _scored(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        log_p = logits.log_softmax(2)
+        log_p = self._likeliest(logits).log_softmax(2)
         chosen = log_p.gather(2, tokens[..., None])[..., 0]
         return chosen.unflatten(1, self.shape), -(log_p.exp() * log_p).sum(2).unflatten(
             1, self.shape
@@ -54,7 +68,8 @@ class ParallelTokens(Head):
 
     def imitate(self, percept: Percept, target: Tensor, rng: Rng) -> Tensor:
         tokens = self.encode(target)
-        return -self._scored(self._logits(percept.summary, tokens), tokens)[0].mean(2)
+        log_p = self._logits(percept.summary, tokens).log_softmax(2)
+        return -log_p.gather(2, tokens[..., None]).view(-1, *self.shape).mean(2)
 
 
 class Tokens(ParallelTokens):

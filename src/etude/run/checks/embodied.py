@@ -42,6 +42,8 @@ def examine(task: Any, backend: SingleBackend, loaded: int) -> Iterator[Finding]
         # Rewards that differ, so that a dull batch does not pass for a broken network.
         rewards = torch.randn(batch["mask"].shape) * batch["mask"]
         batch = batch | {"rewards": rewards, "reward": rewards.sum(1)}
+    if getattr(config, "critic_warmup", 0):  # during which no gradient reaches the policy
+        backend.algorithm.config = config.model_copy(update={"critic_warmup": 0})
     prepared = backend.prepare(batch, progress=0.0)
     rows = task.recipe.backend.micro_batch_size or config.minibatch_size or num_rows(batch)
     minibatch = select(prepared, slice(max(rows, 2)))

@@ -59,12 +59,21 @@ class Acting:
 
 
 class Exploring(Driver):
-    """Samples chunks, and keeps all that RL needs."""
+    """Samples chunks, and keeps all that RL needs.
+
+    Args:
+        values_ends: Value the last observation of every episode, and not only after a time limit.
+    """
 
     def __init__(
-        self, acting: Acting, embodiment: Embodiment, reward: SuccessReward | None
+        self,
+        acting: Acting,
+        embodiment: Embodiment,
+        reward: SuccessReward | None,
+        values_ends: bool = False,
     ) -> None:
         self.acting, self.embodiment, self.reward = acting, embodiment, reward
+        self.values_ends = values_ends
 
     def decide(self, turn: Turn) -> Batch:
         obs = self.acting.digest(as_tensors(turn.obs))
@@ -78,7 +87,8 @@ class Exploring(Driver):
         if self.acting.policy.critic is None:
             return {}
         # Valuing a final observation here spares the batch its images.
-        value, cut = torch.zeros(len(report["mask"])), report["truncated"]
+        value = torch.zeros(len(report["mask"]))
+        cut = report["truncated"] | (report["terminated"] & self.values_ends)
         if cut.any():
             final = as_tensors(take(report["obs"], cut))
             value[torch.from_numpy(cut)] = self.acting.act(final, None)["value"][:, 0]

@@ -40,15 +40,20 @@ class Lanes:
         return episode * 2**16 + time
 
 
+@dataclass(frozen=True)
 class Groups(Lanes):
-    """A unit is a group of `size` episodes from one initial state, in whichever slots are free."""
+    """A unit is a group of `size` episodes, in whichever slots are free."""
+
+    shared_start: bool = True
 
     def supply(self, clock: int) -> Supply:
         starts = []
         for unit in self.units:
             group = clock * self.total + unit
-            seed, task = seeds.episode_seed(self.key, "train", 0, group), group % self.tasks
-            starts += [Start(group * self.size + n, seed, task, unit) for n in range(self.size)]
+            for number in range(group * self.size, (group + 1) * self.size):
+                nth = group if self.shared_start else number
+                seed = seeds.episode_seed(self.key, "train", 0, nth)
+                starts.append(Start(number, seed, nth % self.tasks, unit))
         return queued(starts)
 
     def group(self, episode: torch.Tensor, time: torch.Tensor) -> torch.Tensor:

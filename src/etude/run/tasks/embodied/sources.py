@@ -158,12 +158,14 @@ def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
     where, acts = (len(world.tasks), seeds.key(recipe.seed, "env")), seeds.key(recipe.seed, "act")
     plan: Lanes
     if isinstance(algorithm, GroupConfig):
-        plan = Groups(units, total, algorithm.group_size, *where)
+        shared = getattr(algorithm, "shared_start", True)
+        plan = Groups(units, total, algorithm.group_size, *where, shared)
         count = min(count * plan.size, -(-recipe.env.num_envs * count // total))
     else:
         plan = Lanes(units, total, algorithm.rollout_steps, *where)
     if not task.labels:
-        driver = Exploring(task.acting, world.embodiment, reward := success_reward(task))
+        reward, always = success_reward(task), getattr(algorithm, "bootstrap", None) == "always"
+        driver = Exploring(task.acting, world.embodiment, reward, values_ends=always)
         playing = player(task, count, acts, tensors=reward is None)
         return EpisodeSource(playing, plan, driver, examples, reward is not None)
 
