@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -28,7 +29,7 @@ class Task:
 
     SUPPORTED_OBS_MODES = ("state", "state_dict", "none", "sensor_data", "any_textures")
     SUPPORTED_REWARD_MODES = ("normalized_dense", "dense", "sparse", "none")
-    robot_uids, control_freq, device, agent, frames = "panda", 20, "cpu", object(), 0
+    robot_uids, control_freq, device, frames = "panda", 20, "cpu", 0
     single_action_space = gym.spaces.Box(-1, 1, (4,))
 
     def __init__(self, obs_mode, control_mode, sim_backend, render_backend, num_envs=1, **more):
@@ -42,6 +43,7 @@ class Task:
         self.scene.sub_scenes[0].entities += ["table", "cube"]
         self._batched_episode_rng = SimpleNamespace(rngs={})
         self.qpos, self.cube = torch.zeros(num_envs, 9), torch.zeros(num_envs, 3)
+        self.agent = SimpleNamespace(robot=SimpleNamespace(get_qpos=lambda: self.qpos))
         self.reset(seed=2022)
 
     def _set_scene_config(self):
@@ -64,9 +66,9 @@ class Task:
 
     def step(self, action):
         self.qpos[:, [0, 1, 2, 7]] += 0.1 * torch.as_tensor(action)
-        won = self.qpos[:, 0] > 0.5
+        won, near = self.qpos[:, 0] > 0.5, self.qpos[:, 0] > 0.22
         reward, truncated = torch.as_tensor(action)[:, 0] / 2, torch.zeros_like(won)
-        return self.get_obs(), reward, won.clone(), truncated, {"success": won}
+        return self.get_obs(), reward, won.clone(), truncated, {"success": won, "near": near}
 
     def get_obs(self):
         if self.obs_mode == "state":
@@ -153,6 +155,39 @@ def test_success_ends_an_episode_unless_that_is_ignored(stand_in, backend, ignor
     assert (report["success"][0], report["terminated"][0]) == (1, not ignore)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    ("change", "rewards"),
+    [(False, [0, 0, 0.25, 0.25, 0.25, 2.25]), (True, [0, 0, 0.25, 0, 0, 2])],
+)
+def test_a_reward_for_stages_by_hand(stand_in, backend, change, rewards):
+    pay = {"pay": {"near": 0.25, "success_and_near": 2}, "pay_change": change}
+    with scenes("maniskill/PushCube-v1", backend=backend, **pay) as opened:
+        for _ in range(2):  # the second episode owes nothing to the first
+            opened.start(BOTH[:1], BOTH[1:], BOTH[:1])
+            report = opened.run(BOTH[:1], np.tile(np.float32([0.9, 0, 0, 0]), (1, 6, 1)))
+            assert report["rewards"][0].tolist() == rewards
+
+
+def test_a_rounded_gripper_and_a_state_of_joints(stand_in):
+    with scenes("maniskill/PushCube-v1", joints_only=True, opens_above=0.5) as opened:
+        states = played(opened, 0, np.float32([[0, 0, 0, 0.4], [0, 0, 0, 0.6]]))["state"]
+    assert states.shape == (3, 9)
+    np.testing.assert_allclose(np.diff(states[:, 7]), [-0.1, 0.1], atol=1e-6)
+
+
+def test_a_module_in_the_working_directory_registers_a_task_that_takes_options(stand_in):
+    Path("own_tasks.py").write_text(
+        "import copy, sys\n"
+        "specs = sys.modules['mani_skill.utils.registration'].REGISTERED_ENVS\n"
+        "spec = specs['Mine-v0'] = copy.copy(specs['PushCube-v1'])\n"
+        "spec.uid, spec.make = 'Mine-v0', lambda objects, **more: spec.cls(**more)\n"
+    )
+    with scenes("maniskill/own_tasks:Mine-v0", options={"objects": "train"}) as opened:
+        assert opened.tasks == ["Mine-v0"]
+    del sys.modules["own_tasks"]
+
+
 def test_each_episode_from_state_has_physics_of_its_own(stand_in):
     with scenes("maniskill/PushCube-v1") as opened:
         played(opened, 0, [])
@@ -183,6 +218,10 @@ def test_only_cameras_need_vulkan(stand_in, monkeypatch):
         ("PushCube-v1", {"cameras": ["base"]}, "'base_camera'"),
         ("PushCube-v1", {"reward": "dens"}, "Did you mean 'dense'"),
         ("PushCube-v1", {"control_mode": "ee"}, "env.kwargs.control_mode: ee not in"),
+        ("nowhere:PushCube-v1", {}, "lacks 'nowhere'"),
+        ("PushCube-v1", {"pay": {"success": "much"}}, "names no amounts"),
+        ("PushCube-v1", {"opens_above": "half"}, "is no number"),
+        ("PushCube-v1", {"options": [1]}, "names no arguments"),
         ("PushCube-v1,RollBall-v1", {"backend": "gpu"}, "takes one task"),
     ],
 )
@@ -214,6 +253,23 @@ def advised(opened, seed):
         report = opened.run(row, actions[-1][None, None])
         if report["terminated"][0] or report["truncated"][0]:
             return np.array(actions), report["success"][0]
+
+
+@pytest.mark.sims
+def test_a_users_own_task_with_a_reward_for_stages():
+    Path("own_tasks.py").write_text(
+        "from mani_skill.envs.tasks import PickCubeEnv\n"
+        "from mani_skill.utils.registration import register_env\n"
+        "register_env('Mine-v0', max_episode_steps=9)(type('Mine', (PickCubeEnv,), {}))\n"
+    )
+    keys = {"pay": {"is_robot_static": 0.5}, "pay_change": True, "joints_only": True}
+    keys["options"] = {"sim_config": {"control_freq": 10}}
+    with scenes("maniskill/own_tasks:Mine-v0", python=python_of("maniskill"), **keys) as opened:
+        assert (opened.embodiment.fps, opened.embodiment.state_size) == (10, 9)
+        rewards = played(opened, 0, np.tile(np.float32([0] * 7 + [1]), (5, 1)))["reward"]
+    assert sorted(rewards) == [0, 0, 0, 0, 0.5]
+    with pytest.raises(InputError, match="options do not fit PickCube-v1"):
+        scenes("maniskill/PickCube-v1", python=python_of("maniskill"), options={"objets": 1})
 
 
 @pytest.mark.sims

@@ -7,6 +7,7 @@ policy:
   stop_token: false
   chunk: 8
   lora: 32
+  top_k: null
 algorithm:
   lr: 1e-4
   max_grad_norm: 10

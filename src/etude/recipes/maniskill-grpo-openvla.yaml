@@ -8,12 +8,16 @@ env:
   kwargs:
     backend: gpu
     cameras: [3rd_view_camera]
+    # The task has no reward of its own.
+    pay: {is_src_obj_grasped: 0.1, consecutive_grasp: 0.1, success_and_is_src_obj_grasped: 1}
+    pay_change: true
 policy:
   name: openvla
   unnorm_key: bridge_orig
   gripper: high_opens
   center_crop: false
   lanczos: false
+  top_k: 50
 algorithm:
   lr: 1e-5
   prompts: 32

@@ -8,6 +8,9 @@ env:
   kwargs:
     backend: gpu
     cameras: [3rd_view_camera]
+    # The task has no reward of its own.
+    pay: {is_src_obj_grasped: 0.1, consecutive_grasp: 0.1, success_and_is_src_obj_grasped: 1}
+    pay_change: true
 policy:
   name: openvla
   unnorm_key: bridge_orig
@@ -15,12 +18,14 @@ policy:
   center_crop: false
   lanczos: false
   lora: 32
+  value_gradient: true
 algorithm:
   lr: 1e-4
   rollout_steps: 160
   minibatch_size: 640
   epochs: 1
   lr_schedule: constant
+  bootstrap: always
   reward_level: action
   critic_lr_scale: 30
   value_clip: 0.2

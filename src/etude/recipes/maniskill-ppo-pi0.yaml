@@ -8,11 +8,15 @@ env:
   kwargs:
     backend: gpu
     cameras: [3rd_view_camera]
+    # The task has no reward of its own.
+    pay: {is_src_obj_grasped: 0.1, consecutive_grasp: 0.1, success_and_is_src_obj_grasped: 1}
+    pay_change: true
 policy:
   name: pi0
   chunk: 5
   flow_steps: 4
   flow_noise: learned
+  noisy_steps: averaged
   freeze: [backbone]
 algorithm:
   lr: 7.91e-6
@@ -22,6 +26,7 @@ algorithm:
   entropy_coef: 0.005
   logprob_level: dimension
   lr_schedule: constant
+  bootstrap: always
   gamma: 0.998  # 0.99 for each chunk
   critic_lr_scale: 19.6
   value_clip: 0.2

@@ -6,3 +6,4 @@ policy:
 algorithm:
   epochs: 5
   logprob_level: chunk
+  entropy_coef: 1.43e-4  # 0.005 for the mean of a chunk's 35 entries

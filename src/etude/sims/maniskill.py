@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -62,16 +65,66 @@ def _refuse_download(question: str) -> None:
     raise SimError(f"ManiSkill lacks the assets of {name}. Run `{command}`.")
 
 
+def _register(module: str) -> None:
+    """Import a module of the user's, which is found from the working directory."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise SimError(
+            f"env.id names the module {module}, and {sys.executable} lacks '{error.name}'. Run "
+            "from the folder that holds it, or install it there."
+        ) from None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class _Changes:
+    """How states, actions and rewards differ from the task's own, as `ManiSkill` describes it."""
+
+    joints_only: bool
+    opens_above: float | None
+    pay: Mapping[str, float] | None
+    pay_change: bool
+
+    def __post_init__(self) -> None:
+        if not (self.opens_above is None or _is_number(self.opens_above)):
+            raise SimError(f"env.kwargs.opens_above={self.opens_above} is no number. Give one.")
+        pay = {} if self.pay is None else self.pay
+        if not (isinstance(pay, dict) and all(map(_is_number, pay.values()))):
+            raise SimError(f"env.kwargs.pay={pay} names no amounts. Give {{success: 1}} or such.")
+
+    def actions(self, actions: np.ndarray) -> np.ndarray:
+        if self.opens_above is not None:
+            actions[:, -1] = np.where(actions[:, -1] > self.opens_above, 1, -1)
+        return actions
+
+    def reward(self, own: np.ndarray, info: Mapping[str, Any]) -> np.ndarray:
+        if self.pay is None:
+            return own
+        total = np.zeros(len(own))
+        for condition, amount in self.pay.items():
+            names = [known("env.kwargs.pay", name, info) for name in condition.split("_and_")]
+            total += amount * np.prod([to_numpy(info[name]) for name in names], 0)
+        return total
+
+
 class _World:
     """An environment of ManiSkill's, without its time limit, that draws only when it is asked."""
 
-    def __init__(self, spec: Any, cameras: Sequence[str], **settings: Any) -> None:
+    def __init__(self, spec: Any, cameras: Sequence[str], changes: _Changes, settings: Any) -> None:
         self.task, self._drawing = spec.uid, settings["render_backend"] != "none"
         downloads = ManiSkill.need("mani_skill.utils.download_asset")
         try:
             with mock.patch.object(downloads, "prompt_yes_no", _refuse_download), self._building():
                 env = self.env = spec.make(**settings)
-        except (AssertionError, RuntimeError) as error:
+        except (AssertionError, RuntimeError, TypeError) as error:
+            if re.search(r"__init__\(\) (got an unexpected|missing)", str(error)):
+                raise SimError(f"env.kwargs.options do not fit {self.task}: {error}.") from None
             if "supported modes" in str(error):
                 raise SimError(f"env.kwargs.control_mode: {error}") from None
             if "download_asset" in str(error):
@@ -88,13 +141,16 @@ class _World:
         space = env.single_action_space
         self._robots = dict(getattr(space, "spaces", {}))
         self.boxes = list(self._robots.values()) or [space]
+        self._changes, self.paid = changes, np.zeros(env.num_envs)
         self._keep(env.get_obs())
 
     def _building(self) -> Any:
         return contextlib.nullcontext() if self._drawing else _unpainted()
 
     def _keep(self, obs: Any) -> None:
-        if isinstance(obs, dict):
+        if self._changes.joints_only:
+            obs = self.env.agent.robot.get_qpos().clone()
+        elif isinstance(obs, dict):
             obs = self._flatten({key: obs[key] for key in ("agent", "extra")}, use_torch=True)
         self.state = obs
         self._images: dict[str, Any] = {}
@@ -118,11 +174,13 @@ class _World:
             fresh.add_entity(entity)
         scene.sub_scenes[0], scene.px = fresh, physics
 
-    def reset(self, **arguments: Any) -> None:
+    def reset(self, rows: Any, **arguments: Any) -> None:
+        self.paid[rows] = 0
         with self._building():  # some tasks build new objects for every episode
             self._keep(self.env.reset(**arguments)[0])
 
     def step(self, actions: Any, ends: bool) -> list[np.ndarray]:
+        actions = self._changes.actions(actions)
         if self._robots:
             cuts = np.cumsum([box.shape[0] for box in self.boxes])[:-1]
             actions = dict(zip(self._robots, np.split(actions, cuts, 1)))
@@ -130,7 +188,10 @@ class _World:
         self._keep(obs)
         won = info.get("success", np.full(len(reward), np.nan))
         columns = [to_numpy(column) for column in (reward, terminated, truncated, won)]
-        return [columns[0], columns[1] & ends, *columns[2:]]
+        reward = self._changes.reward(columns[0], info)
+        if self._changes.pay_change:
+            reward, self.paid = reward - self.paid, reward.copy()
+        return [reward, columns[1] & ends, *columns[2:]]
 
     def images(self) -> dict[str, Any]:
         if self.cameras and not self._images:
@@ -196,7 +257,7 @@ class _Scene(Scene):
 
     def reset(self, seed: int) -> None:
         self.world.forget_contacts()
-        self.world.reset(seed=seed % _SEEDS)
+        self.world.reset(0, seed=seed % _SEEDS)
 
     def step(self, action: np.ndarray) -> Any:
         return [column[0] for column in self.world.step(action[None].copy(), self._ends)]
@@ -246,7 +307,7 @@ class _OnGpu(Batched):
                 initialize(slots[row : row + 1], options)
 
         with torch.random.fork_rng(), mock.patch.object(env, "_initialize_episode", in_turn):
-            self._world.reset(options={"env_idx": slots[rows.tolist()]})
+            self._world.reset(rows, options={"env_idx": slots[rows.tolist()]})
 
     def advance(self, actions: np.ndarray) -> Sequence[Any]:
         return self._world.step(actions, self._ends)
@@ -266,12 +327,19 @@ class ManiSkill(Simulator):
     """What is left at None is the task's own choice.
 
     Args:
+        task: Ids, after `MODULE:` if a module of the user's registers them.
         cameras: With any, the state lacks what has to be seen, such as where the object is.
         reward: Most tasks have `normalized_dense`, `dense` and `sparse`.
         ignore_terminations: Whether an episode goes on after it has succeeded or failed.
         backend: `cpu`, or `gpu`, which steps all slots at once and takes one task. There a slot
             keeps its objects' shapes, and any reset moves every slot's `*_target_*` controller to
             where its arm is.
+        joints_only: Whether the state is only the positions of the robot's joints.
+        opens_above: The last action becomes 1 above this, and else -1.
+        pay: A reward in place of the task's: an amount for each entry of a step's `info`, or for
+            the product of several, as in `success_and_is_grasped`.
+        pay_change: Whether a step pays only what the reward has changed by, from 0 at the start.
+        options: Further arguments of the task's class.
     """
 
     name = "maniskill"
@@ -290,16 +358,30 @@ class ManiSkill(Simulator):
         reward: str | None = None,
         ignore_terminations: bool = False,
         backend: str = "cpu",
+        joints_only: bool = False,
+        opens_above: float | None = None,
+        pay: Mapping[str, float] | None = None,
+        pay_change: bool = False,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         on_gpu = known("env.kwargs.backend", backend, ("cpu", "gpu")) == "gpu"
-        settings: dict[str, Any] = {"control_mode": control_mode, "sim_backend": backend}
+        changes = _Changes(joints_only, opens_above, pay, pay_change)
+        if not isinstance(options or {}, dict):
+            raise SimError(
+                f"env.kwargs.options={options} names no arguments. Give {{NAME: VALUE}}."
+            )
+        settings = {**(options or {}), "control_mode": control_mode, "sim_backend": backend}
         if size is not None:
             cameras_of((), (), size)
-            settings["sensor_configs"] = {"width": size, "height": size}
+            sensors = settings.get("sensor_configs", {})
+            settings["sensor_configs"] = {**sensors, "width": size, "height": size}
         cameras = [cameras] if isinstance(cameras, str) else cameras or ()
         if drawing := bool(cameras) or any(name in task for name in _REPAINTED):
             use_vulkan()
         self.need("mani_skill.envs")
+        module, _, task = task.rpartition(":")
+        if module:
+            _register(module)
         self._specs = self.need("mani_skill.utils.registration").REGISTERED_ENVS
         tasks = tasks_of(task, self._specs)
         if robot is not None:
@@ -311,13 +393,15 @@ class ManiSkill(Simulator):
             raise SimError("env.kwargs.backend=gpu takes one task, and torch with CUDA. Use cpu.")
         if on_gpu:
             settings.update(num_envs=count, reconfiguration_freq=0)
-        make = functools.partial(self._make, cameras, reward, settings)
+        make = functools.partial(self._make, cameras, reward, changes, settings)
         worlds, ends = [make(task) for task in tasks], not ignore_terminations
         self._slots = _OnGpu(worlds[0], ends) if on_gpu else _OnCpu(worlds, make, ends)
         self.facts = self._slots.facts = self._describe(worlds)
         self.facts.lockstep = on_gpu
 
-    def _make(self, cameras: Sequence[str], reward: str | None, more: Any, task: str) -> _World:
+    def _make(
+        self, cameras: Sequence[str], reward: str | None, changes: _Changes, more: Any, task: str
+    ) -> _World:
         spec = self._specs[task]
         modes = spec.cls.SUPPORTED_OBS_MODES
         if not cameras and "state" not in modes:
@@ -326,7 +410,7 @@ class ManiSkill(Simulator):
             known("env.kwargs.reward", reward, spec.cls.SUPPORTED_REWARD_MODES)
         visual = "rgb" if "any_textures" in modes else modes[0]
         obs_mode = visual if cameras else "state"
-        return _World(spec, cameras, obs_mode=obs_mode, reward_mode=reward, **more)
+        return _World(spec, cameras, changes, dict(more, obs_mode=obs_mode, reward_mode=reward))
 
     def _describe(self, worlds: list[_World]) -> Facts:
         tasks, body, env = [world.task for world in worlds], worlds[0].body(), worlds[0].env
