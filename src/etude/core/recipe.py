@@ -21,6 +21,8 @@ _SETS = (("train.steps", "train.iterations", "train.epochs"), ("data.path", "dat
 _RIVALS = {key: [other for other in keys if other != key] for keys in _SETS for key in keys}
 # PyYAML lets out whatever int() and the like raise.
 _UNREADABLE = (yaml.YAMLError, OmegaConfBaseException, ValueError, LookupError, RecursionError)
+# A line's indentation, dash and key. Copied from a web page, its spaces may be unbreakable ones.
+_LAYOUT = re.compile(r"(?m)^[ \xa0]*(-[ \xa0]+)?([\w.]+:[ \xa0]+)?")
 
 
 def shipped() -> dict[str, Path]:
@@ -145,7 +147,7 @@ def _read_typed(text: str, as_text: bool) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), read_text(path))
     try:
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path} is not a recipe. It should hold lines like `seed: 1`.")

@@ -1,11 +1,13 @@
 """Reads text files however an editor or a shell saved them."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from etude.core.console import warn
 from etude.core.errors import InputError
 
 _MARKS = {
@@ -48,12 +50,12 @@ def find_encoding(opened: Callable[[], IO[bytes]]) -> str | None:
 
 
 def read_text(path: Path) -> str:
-    """Return a file's text with "\\n" line ends. It is UTF-8 unless a byte-order mark differs."""
+    """Return a file's text with "\\n" line ends."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from None
-    encoding = _marked(raw) or "utf-8-sig"
+    encoding = find_encoding(lambda: io.BytesIO(raw)) or "utf-8-sig"
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -63,5 +65,7 @@ def read_text(path: Path) -> str:
             "Save the file as UTF-8."
         ) from None
     if "\0" in text:
-        raise InputError(f"{path} is binary, or UTF-16 without a mark. Save it as UTF-8 text.")
+        raise InputError(f"{path} is binary or damaged. Save it as UTF-8 text.")
+    if encoding == "cp1252":
+        warn(f"{path} is not UTF-8, and is read as Windows-1252. Save it as UTF-8 if it is not.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

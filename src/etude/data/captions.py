@@ -15,9 +15,14 @@ from etude.data.problems.source import Source
 from etude.data.rows.table import Listed
 
 
+class _ForTheReaders(prompts.DataConfig):
+    more_prompts = ("caption", "text")  # in a language model's data, these are no prompts
+    more_images = ("file_name",)
+
+
 class CaptionsConfig(Config):
     path: str | None = None
-    """A JSON Lines, JSON, Parquet, CSV or TSV file, a folder of them, or a data set's hub name."""
+    """A JSON Lines, JSON, Parquet, CSV, TSV or .txt file, a folder of them, or a hub name."""
     test_path: str | None = None
     """Prompts to evaluate on; null takes the test split of data.path, or holds some out."""
     subset: str | None = None
@@ -41,7 +46,7 @@ class CaptionsConfig(Config):
 
     def for_the_readers(self) -> prompts.DataConfig:
         keys = self.model_dump(exclude={"task", "looseness", "caption_dropout"})
-        return validate(prompts.DataConfig, keys | {"choice_keys": []})
+        return validate(_ForTheReaders, keys | {"choice_keys": []})
 
 
 def load_splits(config: CaptionsConfig) -> prompts.Splits:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.data.rows import json_files
-from etude.data.rows.csv_files import read_csv
+from etude.data.rows.csv_files import is_table, read_csv
 from etude.data.rows.parquet_files import read_parquet
+from etude.data.rows.plain_files import read_plain
 from etude.data.rows.table import Chunk
 from etude.data.rows.text import read_pieces
 
@@ -41,13 +42,17 @@ def read_chunks(path: Path, encoding: str | None, known: Collection[str]) -> Ite
     rest = read_pieces(path, encoding)
     top = list(itertools.islice(rest, 2))
     pieces, start = itertools.chain(top, rest), "".join(top).lstrip(_BLANK)
-    if start[:1] == "{" and (suffix not in (".csv", ".tsv") or start[1:].lstrip()[:1] == '"'):
+    if start[:1] == "{" and (
+        suffix not in (".csv", ".tsv", ".txt") or start[1:].lstrip()[:1] == '"'
+    ):
         spans = _spans_lines(path, start, known)
         return (json_files.read_objects if spans else json_files.read_lines)(path, pieces)
     if start[:1] == "[" and (suffix == ".json" or start[1:].lstrip()[:1] in ("{", "]")):
         return json_files.read_list(path, pieces)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return json_files.read_lines(path, pieces)
+    if suffix == ".txt" and not is_table(path, start, known):
+        return read_plain(path, pieces)
     return read_csv(path, pieces, known)
 
 

@@ -1,7 +1,7 @@
 """The `data` keys of a language recipe."""
 
 import codecs
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, field_validator
 
@@ -14,9 +14,11 @@ class DataConfig(Config):
         *("reply_key", "image_keys", "choice_keys", "choice_answer"),
     )
     earlier = {"layouts": False}  # noqa: RUF012
+    more_prompts: ClassVar[tuple[str, ...]] = ()
+    more_images: ClassVar[tuple[str, ...]] = ()
 
     path: str | None = None
-    """A JSON Lines, JSON, Parquet, CSV or TSV file, a folder of them, or a data set's hub name."""
+    """A JSON Lines, JSON, Parquet, CSV, TSV or .txt file, a folder of them, or a hub name."""
     test_path: str | None = None
     """Problems to evaluate on; null takes the test split of data.path, or holds some out."""
     subset: str | None = None

@@ -54,7 +54,7 @@ class Layout:
 
 
 def known_columns(config: DataConfig) -> set[str]:
-    given = (config.prompt_key, config.answer_key, config.reply_key)
+    given = (config.prompt_key, config.answer_key, config.reply_key, *config.more_prompts)
     return {*_PROMPTS, *_ANSWERS, *_REPLIES, *(key.lower() for key in given if key)}
 
 
@@ -99,7 +99,7 @@ def find_layout(
     """
     columns = _Columns(rows, lenient=source is None)
     given_prompt = columns.given("prompt_key", [config.prompt_key])
-    prompt = next(iter(given_prompt), None) or columns.first(*_PROMPTS)
+    prompt = next(iter(given_prompt), None) or columns.first(*_PROMPTS, *config.more_prompts)
     if prompt is None and source is not None:
         raise InputError(
             f"{source} has no column that looks like a prompt. Set data.prompt_key to one of: "
@@ -114,7 +114,7 @@ def find_layout(
 
     images = columns.given("image_keys", config.image_keys)
     if config.image_keys is None and config.layouts:
-        images = columns.find(IMAGES, pictures.holds_images)[:1]
+        images = columns.find([*IMAGES, *config.more_images], pictures.holds_images)[:1]
     options = columns.given("choice_keys", config.choice_keys)
     if config.choice_keys is None:
         options = _choices(columns, answer)

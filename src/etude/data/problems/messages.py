@@ -53,14 +53,15 @@ def _read_message(message: Any, key: str, images: list[Any]) -> Message:
         content = "".join(_read_part(part, key, images) for part in content)
     if not isinstance(content, str) or not isinstance(message.get("role"), str):
         raise _wrong_shape(key)
-    return message | {"content": valid_text(content)}
+    role = SPEAKERS.get(message["role"].strip().lower(), message["role"])
+    return message | {"role": role, "content": valid_text(content)}
 
 
 def _from_sharegpt(speaker: Any, value: Any, key: str) -> Message:
     if speaker == "function_call":
         calls = parse_literal(value)
         return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
-    if (role := SPEAKERS.get(str(speaker).lower())) is None:
+    if (role := SPEAKERS.get(str(speaker).strip().lower())) is None:
         raise InputError(
             f"'{key}' has a turn from {speaker!r}. Use human, gpt, system, function_call or "
             "observation."

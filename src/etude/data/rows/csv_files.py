@@ -71,7 +71,7 @@ def _plain(cell: str) -> str:
 def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
     """Return the header's line and delimiter: the first with most known names, else the widest."""
     found = []
-    for delimiter in "\t,;|" if ".tsv" in path.suffixes else ",;\t|":
+    for delimiter in "\t,;|" if {".tsv", ".txt"} & {*path.suffixes} else ",;\t|":
         for number, line in enumerate(lines):
             cells = list(filter(None, map(_plain, line.rstrip("\n").split(delimiter))))
             if cells and not line.lower().startswith("sep="):
@@ -79,6 +79,17 @@ def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[
                 rank = (names, len(cells) > 1, -number, len(cells))
                 found.append((rank, number, delimiter))
     return max(found, key=operator.itemgetter(0))[1:] if found else (len(lines), ",")
+
+
+def is_table(path: Path, start: str, known: Collection[str]) -> bool:
+    """Tell a table from prose, in which a column's name may well stand between two commas."""
+    lines = [line for line in start.split("\n") if line.strip()][:_TITLE_LINES]
+    if not lines or all("\t" in line.strip() for line in lines):
+        return True
+    number, delimiter = _find_header(path, lines, known)
+    cells = [_plain(cell) for line in lines[number : number + 1] for cell in line.split(delimiter)]
+    names = len(set(cells).intersection(known))
+    return names > 1 or (names == 1 and (not number or (delimiter == "\t" and len(cells) > 1)))
 
 
 def read_csv(path: Path, pieces: Iterator[str], known: Collection[str]) -> Iterator[Chunk]:

@@ -19,6 +19,7 @@ _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_FRONT = r"\s*---[ \t]*\n(.*?)\n---"
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -31,7 +32,7 @@ def _split_of(name: str) -> Split | None:
 def declared_patterns(folder: Path, subset: str | None, name: str) -> list[tuple[str, str]] | None:
     """Return (split, pattern) for a subset, if the data set's card lists its files."""
     card = folder / "README.md"
-    front = re.match(r"\s*---\n(.*?)\n---", read_text(card), re.DOTALL) if card.is_file() else None
+    front = re.match(_FRONT, read_text(card), re.DOTALL) if card.is_file() else None
     try:
         configs = (yaml.safe_load(front[1]) or {}).get("configs") if front else None
         if not configs:
@@ -67,11 +68,12 @@ def _patterns(config: dict[str, Any]) -> list[tuple[str, str]]:
 
 def files_in(folder: Path, subset: str | None, name: str) -> Files:
     """Return a folder's data files by split, in the order of their numbers."""
-    names = [
-        path.relative_to(folder).as_posix()
-        for path in folder.rglob("*")
-        if suffix_of(path) in SUFFIXES and path.name not in _NOT_DATA and not path.is_dir()
+    paths = [path for path in folder.rglob("*") if path.name not in _NOT_DATA and not path.is_dir()]
+    # A .txt is more often a note or a licence, so it counts only alone and named for a split.
+    data = [path for path in paths if suffix_of(path) in SUFFIXES] or [
+        path for path in paths if suffix_of(path) == ".txt" and _split_of(path.name)
     ]
+    names = [path.relative_to(folder).as_posix() for path in data]
     names = sorted((n for n in names if not re.search(r"(^|/)(\.|~\$|__MACOSX)", n)), key=_natural)
     patterns = declared_patterns(folder, subset, name) or [("", f"{subset}/*" if subset else "*")]
     splits = {
@@ -83,7 +85,7 @@ def files_in(folder: Path, subset: str | None, name: str) -> Files:
     if not splits:
         raise InputError(
             f"{name} holds no data file{f' for data.subset={subset}' if subset else ''}. Their "
-            f"names must end in {', '.join(SUFFIXES)}."
+            f"names must end in {', '.join(SUFFIXES)}, or be such as train.txt."
         )
     unnamed = [file for file, split in splits.items() if split is None]
     if unnamed and "train" in splits.values():
