@@ -1,14 +1,14 @@
 """`etude.train`, which runs a recipe here or hands it to a cluster, and `etude.collect`."""
 
 import contextlib
-import errno
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from etude.core import timeline
-from etude.core.errors import EtudeError, InputError, require
+from etude.core.disk import explaining_a_full_disk
+from etude.core.errors import InputError, require
 from etude.core.recipe import read_recipe
 from etude.run.job import Job
 from etude.run.learner import Learner
@@ -57,13 +57,13 @@ def train(
     if not has_stages(draft):
         return _train(Job(draft, given), callbacks, started, fresh)
     stages = Stages(draft, given, started)
-    with Signals().installed(), _explaining_a_full_disk(lambda: stages.folder):
+    with Signals().installed(), explaining_a_full_disk(lambda: stages.folder):
         return stages.run(lambda job: _train(job, callbacks, started, False), fresh)
 
 
 def _train(job: Job, callbacks: Sequence[Callback], started: float, fresh: bool) -> Result:
     session = Session(job, callbacks, signals := Signals(), started, fresh)
-    with _explaining_a_full_disk(lambda: job.recipe.out):
+    with explaining_a_full_disk(lambda: job.recipe.out):
         if job.recipe.cluster.enabled:
             require("ray", "cluster")
             from etude.cluster.driver import supervise
@@ -103,21 +103,8 @@ def collect(
         stages = Stages(draft, given, started)
         if stages.stages[0].job != "collect":
             raise InputError(f"The first stage of {recipe} does not collect. Use `etude train`.")
-        with Signals().installed(), _explaining_a_full_disk(lambda: stages.folder):
+        with Signals().installed(), explaining_a_full_disk(lambda: stages.folder):
             return stages.run(lambda job: _train(job, (), started, False), fresh, only="collect")
     job = collecting.collection_job(draft, given)
-    with Signals().installed(), _explaining_a_full_disk(lambda: job.recipe.out):
+    with Signals().installed(), explaining_a_full_disk(lambda: job.recipe.out):
         return collecting.collect(job, started, fresh)
-
-
-@contextlib.contextmanager
-def _explaining_a_full_disk(folder: Callable[[], Any]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise EtudeError(
-            f"Can't write to {folder()}: {error.strerror}. Free some space; the same command "
-            "then resumes from the newest whole checkpoint."
-        ) from error

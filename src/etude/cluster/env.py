@@ -15,6 +15,7 @@ from etude.cluster.host import Seat
 from etude.cluster.peer import Peer
 from etude.cluster.scenes import SceneSession
 from etude.core import partition, timeline
+from etude.core.disk import write_bytes
 from etude.core.errors import InputError
 from etude.core.tree import tree_map
 from etude.envs.base import Envs, EpisodeSeeds, StepResult
@@ -99,7 +100,7 @@ class RemoteFactory:
     def draw(self, seed: int, actions: np.ndarray, path: Path) -> str | None:
         if isinstance(drawn := line.ask(self.peers[0], "draw", seed, actions), str):
             return drawn
-        path.write_bytes(drawn)
+        write_bytes(path, drawn)
         return None
 
 

@@ -1,6 +1,5 @@
 """The Ray actor in which a worker lives, and how its failures reach the driver."""
 
-import errno
 import gc
 import os
 import signal
@@ -14,6 +13,7 @@ import cloudpickle
 import ray
 
 from etude.core import registry, timeline
+from etude.core.disk import is_full
 from etude.core.errors import EtudeError
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Seat:
             return Failure(RankLost(f"{self} lost touch with another process ({error})"))
         if "etude.core.devices" in sys.modules:
             error = sys.modules["etude.core.devices"].explain_out_of_memory(error) or error
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if is_full(error):
             return Failure(error)
         if isinstance(error, EtudeError) and type(error).__module__.startswith("etude."):
             located = type(error)(f"{str(error).rstrip()} (In {self}.)")

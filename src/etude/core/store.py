@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from etude.core import shards
+from etude.core import disk, shards
 from etude.core.errors import DamagedError, InputError, first_line
 from etude.core.ledger import Ledger, StoredLedger
 
@@ -25,19 +23,8 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(text, encoding="utf-8", errors="replace")
-    sync(draft)
-    draft.replace(path)
+    disk.write_bytes(path, text.encode(errors="replace"))
 
 
 def write_json(path: Path, data: Any) -> None:
@@ -61,18 +48,17 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for file in draft.iterdir():
-            sync(file)
+        for file in draft.rglob("*"):
+            disk.sync(file)
         if path.exists():
             shutil.rmtree(old, ignore_errors=True)
             path.rename(old)
         draft.rename(path)
-        sync(path.parent)
+        disk.sync(path.parent)
         shutil.rmtree(old, ignore_errors=True)
     except Exception as error:
-        # The writers in Rust (safetensors, tokenizers) report a full disk only in words.
-        if code := re.search(r"\(os error (\d+)\)", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+        if cause := disk.as_os_error(error, path):
+            raise cause from error
         raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -162,7 +148,7 @@ def save_shard(folder: Path, state: dict[str, Any], rank: int) -> Path | None:
     if not mine:
         return None
     _save_tensors(mine, path := folder / f"shard-{rank:05d}.safetensors")
-    sync(path)
+    disk.sync(path)
     return path
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from etude.core import store
+from etude.core import disk
 from etude.core.errors import DamagedError, EtudeError, InputError
 
 FOLDER, FORMAT = "editor-feedback", 1
@@ -104,7 +104,7 @@ class Journal:
                     f"{self.path.parent} away to go on without the feedback that it holds."
                 ) from None
             on_failure.pop_all()
-        store.sync(run)
+        disk.sync(run)
 
     def _open(self, vocabulary: str) -> str:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()

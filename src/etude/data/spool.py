@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from etude.core import store
+from etude.core import disk, store
 from etude.core.errors import DamagedError, InputError, first_line
 from etude.core.tree import leaves, tree_map
 
@@ -47,13 +47,9 @@ class Spool:
         names = iter(arrays)
         layout = json.dumps(tree_map(lambda _: next(names), episode))
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self._path(number).with_suffix(".partial")
-        draft.write_bytes(
-            save(arrays, {"format": str(FORMAT), "kind": self._kind, "layout": layout})
-        )
-        store.sync(draft)
-        draft.replace(self._path(number))
-        store.sync(self.folder)
+        notes = {"format": str(FORMAT), "kind": self._kind, "layout": layout}
+        disk.write_bytes(self._path(number), save(arrays, notes))
+        disk.sync(self.folder)
 
     def read(self, number: int) -> dict[str, Any]:
         path = self._path(number)

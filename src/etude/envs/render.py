@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from etude.core.disk import write_bytes
 from etude.core.errors import install_hint
 from etude.envs import pool
 from etude.envs.factory import EnvFactory
@@ -93,9 +94,8 @@ def _replay(factory: EnvFactory, seed: int, actions: np.ndarray, path: Path) -> 
 def save_gif(path: Path, frames: list[np.ndarray], milliseconds: int) -> None:
     import imageio.v3 as imageio
 
-    path.write_bytes(
-        imageio.imwrite("<bytes>", frames, extension=".gif", duration=milliseconds, loop=0)
-    )
+    drawn = imageio.imwrite("<bytes>", frames, extension=".gif", duration=milliseconds, loop=0)
+    write_bytes(path, drawn)
 
 
 if __name__ == "__main__":

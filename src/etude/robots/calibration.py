@@ -2,11 +2,11 @@
 
 import itertools
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from etude.core.config import C, Config, validate
+from etude.core.disk import write_bytes
 from etude.core.errors import InputError
 from etude.core.text import read_text
 
@@ -47,19 +47,10 @@ def save(name: str, calibration: Config) -> str:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():
             spares = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
-            _write(next(spare for spare in spares if not spare.exists()), path.read_bytes())
-        _write(path, text.encode())
+            write_bytes(next(spare for spare in spares if not spare.exists()), path.read_bytes())
+        write_bytes(path, text.encode())
     except OSError as error:
         raise InputError(
             f"Can't save {path}: {error.strerror}. Set `calibration` to a file that you may write."
         ) from None
     return str(path)
-
-
-def _write(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -84,6 +84,7 @@ def collect(job: Job, started: float, fresh: bool) -> Result:
             if fresh:
                 run_folder.set_aside(folder, _CONTENTS)
             writer = _writer(job, folder, identity)
+            (folder / "meta").mkdir(exist_ok=True)  # marks it before there is an episode
             store.write_text(folder / "config.yaml", to_yaml(job.settings()))
             finished = _record(job, player, driver, writer, started)
     summary = {"episodes": writer.episodes, "frames": writer.frames}

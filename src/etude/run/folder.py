@@ -109,7 +109,14 @@ class MetricsFile:
         self._file = self.path.open("ab", buffering=0)
 
     def log(self, metrics: dict[str, Any]) -> None:
-        self._file.write(json.dumps(metrics, default=str).encode() + b"\n")
+        """A disk that fills takes part of a line and reports no error, until it is given more."""
+        rest, end = json.dumps(metrics, default=str).encode() + b"\n", self._file.tell()
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError:
+            self._file.truncate(end)
+            raise
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

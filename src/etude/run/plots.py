@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from etude.core.disk import atomic_file, explaining_a_full_disk
 from etude.core.errors import InputError, first_line, suggest
 from etude.run import curves
 from etude.run.folder import iterate_metrics
@@ -51,7 +52,8 @@ def plot(
     curve = functools.partial(curves.curve, x=x, window=smooth)
     groups = group if isinstance(group, dict) else curves.grouped(runs, group)
     try:
-        write(groups, shown, x, curve, to)
+        with explaining_a_full_disk(lambda: to, "then give the same command"):
+            write(groups, shown, x, curve, to)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"Can't write {to} ({first_line(error)}). Choose another --to.") from None
 
@@ -62,7 +64,7 @@ def _cell(text: str) -> str:
 
 
 def _tabulate(groups: Groups, metrics: list[str], x: str, curve: Curve, to: Path) -> None:
-    with to.open("w", encoding="utf-8", newline="") as file:
+    with atomic_file(to) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)
         table.writerow(["group", "metric", _cell(x), "mean", "low", "high", "runs"])
         for label, runs in groups.items():
@@ -98,4 +100,5 @@ def _draw(groups: Groups, metrics: list[str], x: str, curve: Curve, to: Path) ->
         legend = figure.legend(lines.values(), ["run"] * len(lines), loc="outside lower center")
         for text, name in zip(legend.get_texts(), lines, strict=True):
             text.set(text=name, parse_math=False)  # a name is text, even with _ or $ in it
-    figure.savefig(to, dpi=110)
+    with atomic_file(to) as draft:
+        figure.savefig(draft, format=to.suffix[1:].lower(), dpi=110)

@@ -11,6 +11,7 @@ from typing import Any
 
 from etude.core import store
 from etude.core.console import say, show
+from etude.core.disk import atomic_file
 from etude.core.errors import InputError
 from etude.core.recipe import Draft, escape, to_yaml
 from etude.core.scores import describe
@@ -210,7 +211,8 @@ class Stages:
             with store.atomic_folder(folder / "model") as into:
                 shutil.copytree(last / "model", into, copy_function=_link, dirs_exist_ok=True)
             for name in (name for name in _OF_THE_LAST_POLICY if (last / name).exists()):
-                shutil.copyfile(last / name, folder / name)
+                with atomic_file(folder / name) as draft:
+                    shutil.copyfile(last / name, draft)
         store.write_json(folder / "summary.json", summary := summary | {"stages": summaries})
         if self.talks:
             scored = {name: s["eval"] for name, s in summaries.items() if "eval" in s}

@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from etude.core.disk import is_full
 from etude.core.errors import InputError, first_line, require
 
 _MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb", "swanlab": "swanlab"}
@@ -38,6 +39,8 @@ class Tracker:
                     name=folder.name, log_dir=str(folder / name), resume="allow", **common
                 )
         except Exception as error:  # mostly a missing login
+            if is_full(error):
+                raise
             raise InputError(
                 f"log.to={name} could not start ({first_line(error)}). Log in with `{name} login`, "
                 f"or set {name.upper()}_MODE=offline."

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import itertools
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import nn
 from etude import launch
 from etude.core.console import say
 from etude.core.devices import Runtime
+from etude.core.disk import write_bytes
 from etude.core.errors import InputError
 from etude.envs.base import EpisodeSeeds
 from etude.envs.factory import EnvConfig, EnvFactory
@@ -143,8 +145,8 @@ class Trainer(ABC):
         """Write the agent's state dict to `config.model_path`."""
         path = Path(self.config.model_path).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(self.agent.state_dict(), draft := path.with_name(f".{path.name}.partial"))
-        draft.replace(path)
+        torch.save(self.agent.state_dict(), file := io.BytesIO())  # it words a full disk obscurely
+        write_bytes(path, file.getvalue())
 
 
 @contextlib.contextmanager

@@ -1,18 +1,11 @@
 """Changes several files of a folder in an order that survives a crash."""
 
-import os
 import shutil
 from pathlib import Path
 
+from etude.core.disk import sync
+
 _DRAFTS = ".episode.partial"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def clear_drafts(root: Path) -> None:
@@ -30,7 +23,7 @@ def publish(root: Path, contents: dict[str, bytes]) -> None:
         (root / _DRAFTS).mkdir(parents=True, exist_ok=True)
         for name, draft in drafts.items():
             draft.write_bytes(contents[name])
-            _sync(draft)
+            sync(draft)
         first, *middle, last = drafts
         for names in ([first], middle, [last]):
             for name in names:
@@ -39,6 +32,6 @@ def publish(root: Path, contents: dict[str, bytes]) -> None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 drafts[name].replace(path)
             while changed:
-                _sync(changed.pop())
+                sync(changed.pop())
     finally:
         clear_drafts(root)

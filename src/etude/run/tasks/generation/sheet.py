@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from etude.core.disk import atomic_file
+
 _HEIGHT, _FRAMES, _LABEL, _GAP, _LINE = 96, 4, 170, 6, 14
 
 
@@ -51,4 +53,5 @@ def write(path: Path, before: list[dict[str, Any]], after: list[dict[str, Any]])
                 sheet.paste(_opened(sample), (left, top))
                 if sample["reward"] is not None:
                     pen.text((left, top + _HEIGHT), f"{sample['reward']:.3g}", "black")
-    sheet.save(path)
+    with atomic_file(path) as draft:
+        sheet.save(draft, "PNG")
