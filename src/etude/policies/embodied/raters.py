@@ -1,7 +1,7 @@
 """Heads that do not act, but rate recorded frames: RECAP's value, and STEAM's offsets."""
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +13,28 @@ from etude.policies.embodied.layers import perceptron
 from etude.policies.embodied.network import Head, Percept
 
 HEADS = ("value", "offsets")
-_CANNOT_ACT = (
-    "This model rates recorded frames, and can't act. Give it to a stage with `job: label`, and "
-    "give a policy here."
-)
 
 
-class Rater(Head):
+class Onlooker(Head):
+    """A head that can't act, and says what it is for instead."""
+
+    refusal: ClassVar[str]
+
     def sample(self, percept: Percept, rng: Rng | None) -> NoReturn:
-        raise InputError(_CANNOT_ACT)
+        raise InputError(self.refusal)
 
     def score(self, percept: Percept, drawn: Tensor) -> NoReturn:
-        raise InputError(_CANNOT_ACT)
+        raise InputError(self.refusal)
 
     def imitate(self, percept: Percept, target: Tensor, rng: Rng) -> NoReturn:
-        raise InputError(_CANNOT_ACT)
+        raise InputError(self.refusal)
+
+
+class Rater(Onlooker):
+    refusal = (
+        "This model rates recorded frames, and can't act. Give it to a stage with `job: label`, "
+        "and give a policy here."
+    )
 
 
 class Value(Rater):
