@@ -4,7 +4,6 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from etude.algorithms.advantages import whiten
 from etude.algorithms.ppo import PPO
 from etude.core.batch import Batch, Shared
 from etude.core.interfaces import Context
@@ -47,10 +46,3 @@ class RecurrentPPO(PPO):
 
         sequences: Batch = tree_map(in_sequences, {k: v for k, v in batch.items() if k != "final"})
         return sequences | {"group": sequences["group"][:, 0]}
-
-    def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
-        if self.config.normalize_advantage:
-            advantage, weight = minibatch["advantage"], minibatch["weight"]
-            whitened = whiten(advantage.flatten(), weight.flatten(), ctx)
-            minibatch["advantage"] = whitened.view_as(advantage)
-        return minibatch
