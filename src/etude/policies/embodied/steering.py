@@ -71,8 +71,8 @@ class SteeredPolicy(EmbodiedPolicy):
         """Networks and buffers take the parts of an observation in the order of its space."""
         return {name: seen[name] for name in self.actor.encoder.layout}
 
-    def _in_robot_units(self, chunk: Tensor) -> Tensor:
-        return chunk * self.action_scale + self.action_shift
+    def _in_robot_units(self, chunk: Tensor, obs: Observation) -> Tensor:
+        return chunk * self.action_scale + self._offset(obs)
 
     def update_statistics(self, batch: Batch, ctx: Context) -> None:
         if hasattr(self, "actor"):
@@ -102,7 +102,7 @@ class NoiseSteered(SteeredPolicy):
         seen = self._in_order({"summary": percept.summary} | self._state(obs))
         outputs = self.actor.act(seen, None, rng)[0]
         chunk = self.network.head.decode(percept, outputs["action"])  # type: ignore[operator]
-        return outputs | {"chunk": self._in_robot_units(chunk), "seen": seen}, state
+        return outputs | {"chunk": self._in_robot_units(chunk, obs), "seen": seen}, state
 
 
 class WithToken(SteeredPolicy):
@@ -159,7 +159,7 @@ class Refined(WithToken):
 
     def act(self, obs: Observation, state: Any, rng: Rng | None) -> tuple[Outputs, Any]:
         (runs, percept), bounds = self._embedded(obs), self.actor.network.bounds
-        proposed = self._in_robot_units(self.network.head.sample(percept, None)[1])
+        proposed = self._in_robot_units(self.network.head.sample(percept, None)[1], obs)
         seen: Any = {"token": self.token(runs), "reference": bounds.to_unit(proposed).clamp(-1, 1)}
         seen = self._in_order(seen | {n: x.clamp(-10, 10) for n, x in self._state(obs).items()})
         outputs = self.actor.act(seen, None, rng)[0]

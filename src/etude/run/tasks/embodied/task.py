@@ -109,6 +109,7 @@ class EmbodiedTask(Task):
             "data.path": recipe.data.path,
             "data.labels": recipe.data.labels,
             "policy.backbone": getattr(recipe.policy, "backbone", None),
+            "policy.lora_from": recipe.policy.lora_from,
             "env.world.model": recipe.env.world.model,
             "env.world.data": recipe.env.world.data,
         }
