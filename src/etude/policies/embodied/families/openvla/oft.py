@@ -4,6 +4,7 @@ Each dimension of each action has an empty embedding after the prompt, and atten
 The hidden states go to upstream's L1 head, or to the action tokens that SimpleVLA-RL reinforces.
 """
 
+import io
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -187,4 +188,5 @@ class OpenVlaOft(Prismatic):
         super().export(weights, whole, folder)
         for name in self.parts:
             tensors = conventions.part_of(weights, f"parts.{name}")
-            torch.save(tensors, folder / f"{name}--latest_checkpoint.pt")
+            torch.save(tensors, file := io.BytesIO())  # it words a full disk obscurely
+            (folder / f"{name}--latest_checkpoint.pt").write_bytes(file.getvalue())
