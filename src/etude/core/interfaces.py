@@ -144,15 +144,24 @@ class Update:
     """Further factors of the rate, for parameters whose names begin so, such as policy.critic."""
     train_mode: bool = False
     """Whether dropout and batch statistics are on. With them, a ratio does not start at 1."""
+    schedule: Callable[[int], float] | None = None
+    """A further factor of the rate, from the number of steps that this optimiser has taken."""
+
+    def rate(self, lr: float, steps: int) -> float:
+        return lr * self.lr_scale * (self.schedule(steps) if self.schedule else 1.0)
 
 
 class AlgorithmConfig(Config):
+    earlier: ClassVar[dict[str, Any]] = {"lr_floor": 0.0}
+
     name: str = "ppo"
     """A built-in or registered name, or module:Class."""
     lr: float = Field(3e-4, ge=0)
     """Adam's learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls to 0 over the budget: constant (it doesn't), linear or cosine."""
+    """How the rate falls over the budget: constant (it doesn't), linear or cosine."""
+    lr_floor: float = Field(0.0, ge=0, le=1)
+    """The share of the rate to which a linear or cosine schedule falls."""
     warmup: int = Field(0, ge=0)
     """Iterations over which the rate rises at the start."""
     epochs: int = Field(1, ge=1)
