@@ -304,6 +304,7 @@ def test_code_that_a_text_encoder_or_a_tokenizer_names_does_not_run(keys):
         ({"reward.name": "exact"}, "no reward for pictures has that name"),
         ({"reward.name": "clip"}, "needs a model"),
         ({"reward.name": "os:getcwd"}, r"f\(pixels, row\)"),
+        ({"rollout.guidance": 2.0, "rollout.guidance_2": 3.0}, "for a second transformer"),
         ({"algorithm.trained_steps": 5}, "more than rollout.flow_steps"),
         ({"rollout.height": 6}, "multiples of 4"),
         ({"data.task": None}, "no prompts"),

@@ -6,6 +6,8 @@ from etude.core.config import Config
 
 
 class PipelineConfig(Config):
+    needs = (("lora_alpha", "lora"), ("lora_targets", "lora"))
+
     name: str = "diffusion"
     """diffusion, or a subclass of DiffusionPolicy by its registered name or module:Class."""
     model: str | None = None
