@@ -97,7 +97,7 @@ def test_diffusers_draws_the_same_from_the_result_and_from_its_adapter(
     ],
 )
 def test_other_forms_of_the_pipelines_draw_as_in_diffusers(tiny, family, options):
-    from etude.run.load import _reopen
+    from etude.run.reopen import reopen
 
     pipeline = getattr(tiny, family)(**options)
     keys = tiny.SIZES[family] | {
@@ -105,7 +105,7 @@ def test_other_forms_of_the_pipelines_draw_as_in_diffusers(tiny, family, options
         "eval.flow_steps": 3,
         "rollout.text_length": 6,
     }
-    job = _reopen(tiny.saved(pipeline, "model"), keys, {}, False)[0]
+    job = reopen(tiny.saved(pipeline, "model"), keys, {}, False)[0]
     job.place()
     theirs = tiny.drawn_by_diffusers(pipeline, PROMPT, noise_of(job.policy), keys)
     assert_same_picture(job.policy.predict(PROMPT), theirs)
