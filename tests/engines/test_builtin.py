@@ -8,7 +8,7 @@ from support.language import ARCHITECTURES, END, naive_logprobs, tiny_model, tin
 from etude.core.devices import Runtime
 from etude.engines.builtin import BuiltinEngine
 from etude.engines.interface import Request, SamplingConfig
-from etude.engines.sampling import draw
+from etude.engines.sampling import draw, extend
 
 PROMPTS = [[5, 6, 7, 8], [5, 9], [5, 6, 7, 8], [END, 3, 3]]
 REQUESTS = [Request(PROMPTS[i % 4], key=i) for i in range(12)]
@@ -70,14 +70,30 @@ def test_a_sample_depends_on_its_key_and_not_on_its_batch():
     assert len(set(map(tuple, tokens[0]))) == len(REQUESTS)
 
 
-def test_finished_sequences_leave_the_batch_and_a_prompt_is_read_once():
+def test_finished_sequences_leave_the_batch_and_what_samples_share_is_read_once():
     policy, seen = tiny_policy(), []
     policy.stop_tokens = set(range(8))
     policy.model.get_input_embeddings().register_forward_hook(
         lambda _, x, y: seen.append(x[0].numel())
     )
     completions = generate(policy)
-    assert sum(seen) == 4 + 2 + 3 + sum(len(completion.tokens) - 1 for completion in completions)
+    texts = [(*r.prompt, *c.tokens) for r, c in zip(REQUESTS, completions, strict=True)]
+    assert sum(seen) == len({text[:n] for text in texts for n in range(1, len(text))})
+
+    seen.clear()
+    policy.stop_tokens = set()
+    alike = generate(policy, REQUESTS[::2], temperature=0)
+    assert sum(seen) == 4 + 11 and len({tuple(c.tokens) for c in alike}) == 1
+
+
+def test_samples_that_begin_alike_and_then_part_get_the_plain_models_log_probabilities():
+    policy, plain = tiny_policy(), tiny_model().eval()
+    completions = generate(policy, requests := REQUESTS * 2, temperature=0.4, batch_size=16)
+    texts = {(tuple(r.prompt), *c.tokens) for r, c in zip(requests, completions, strict=True)}
+    assert len({text[:2] for text in texts}) < len(texts)
+    for request, completion in zip(requests, completions, strict=True):
+        expected = naive_logprobs(plain, request.prompt, completion.tokens, 0.4)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_stop_tokens_come_from_the_tokenizer_and_from_the_model():
@@ -92,7 +108,7 @@ def test_generation_follows_a_change_of_weights():
     after = generate(policy, temperature=0)[0]
     assert after.logprobs != before.logprobs
     expected = naive_logprobs(policy.model, PROMPTS[0], after.tokens)
-    assert after.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+    assert after.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_request_joins_those_that_are_decoding_and_gets_what_it_would_alone():
@@ -112,11 +128,12 @@ def test_a_request_joins_those_that_are_decoding_and_gets_what_it_would_alone():
         assert found.logprobs == pytest.approx(alone.logprobs, abs=1e-5)
 
 
-def test_free_places_are_filled_before_the_batch_has_ended():
+def test_free_places_are_filled_before_the_batch_has_ended(monkeypatch):
     policy, sizes = tiny_policy(), []
     policy.stop_tokens = set(range(4))
-    head = policy.model.get_output_embeddings()
-    head.register_forward_hook(lambda _, x, y: sizes.append(len(y)))
+    monkeypatch.setattr(
+        "etude.engines.builtin.extend", lambda *given: sizes.append(len(given[0])) or extend(*given)
+    )
     requests = [Request(PROMPTS[0], key) for key in range(40)]
     lengths = [len(c.tokens) for c in generate(policy, requests, batch_size=4, max_new_tokens=40)]
     assert max(sizes) == 4 and sum(sizes) == sum(lengths)
@@ -156,5 +173,5 @@ def test_generation_applies_an_adapter_once_and_leaves_it_to_train():
             parameter.data.normal_(std=0.1)
         found = generate(policy, temperature=0)[0]
         expected = naive_logprobs(policy.model, PROMPTS[0], found.tokens)
-        assert found.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+        assert found.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
         assert all(grad.any() for grad in torch.autograd.grad(expected.sum(), trained))

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from etude.core.devices import Runtime
-from etude.engines.cache import DecodeCache, Memory
+from etude.engines.cache import DecodeCache, Memory, distinct
 from etude.engines.interface import Engine, Pending, Request, SamplingConfig
 from etude.engines.sampling import Draft, extend
 from etude.policies.attention import hidden_states
@@ -140,7 +140,7 @@ class BuiltinEngine(Engine):
         positions = seen["position_ids"][:, 0].amax(0) if seen else tree.positions
         self._cache.admit(tree, (positions[ends] + 1).tolist(), max(d.longest for d in drafts))
         self._live += drafts
-        self._extend(drafts, hidden_states(self.policy.model, tree, seen)[ends])
+        self._extend(drafts, hidden_states(self.policy.model, tree, seen), ends)
 
     def _decode(self, returning: list[Draft]) -> None:
         """Draw a token for each live request. The same pass reads what is new in `returning`."""
@@ -152,10 +152,14 @@ class BuiltinEngine(Engine):
             unread.append(draft.request.prompt[memory.length :])
         self._live += returning
         ends = self._cache.feed(last, unread, self.policy.model.device)
-        self._extend(self._live, hidden_states(self.policy.model, self._cache)[ends])
+        self._extend(self._live, hidden_states(self.policy.model, self._cache), ends)
 
-    def _extend(self, drafts: list[Draft], states: Tensor) -> None:
-        extend(drafts, self.policy.model.get_output_embeddings()(states), self.policy.stop_tokens)
+    def _extend(self, drafts: list[Draft], states: Tensor, ends: list[int]) -> None:
+        firsts, copies = distinct(ends)
+        logits = self.policy.model.get_output_embeddings()(states[[ends[at] for at in firsts]])
+        extend(
+            drafts, logits[copies] if len(firsts) < len(ends) else logits, self.policy.stop_tokens
+        )
 
     def _retire(self) -> None:
         """Hand out what has ended, and free what only a busy engine needs."""

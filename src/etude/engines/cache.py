@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,14 +25,19 @@ class Memory:
 
 
 class DecodeCache:
-    """A `Layout` of the new tokens of each live sequence. Live ones fill the first slots."""
+    """A `Layout` of the new tokens of each live sequence. Live ones fill the first slots.
+
+    Samples of one prompt often begin alike. While they do, their token is computed once.
+    """
 
     tokens: Tensor
     positions: Tensor
+    _sharing: tuple[Tensor, Tensor] | None
 
     def __init__(self) -> None:
         self._lengths: list[int] = []
         self._shifts: list[int] = []
+        self._texts: list[object] = []  # the same object for those whose tokens are the same
         self._layers: dict[int, list[Tensor]] = {}
 
     def admit(self, prompts: Tree, following: list[int], longest: int) -> None:
@@ -49,6 +54,7 @@ class DecodeCache:
         prompts.on_keys = functools.partial(self._fill, len(self._lengths), index, longest)
         self._lengths += lengths
         self._shifts += [position - n for position, n in zip(following, lengths, strict=True)]
+        self._texts += _identities(path[-1] for path in prompts.paths)
 
     def _fill(self, first: int, index: Tensor, longest: int, layer: int, *given: Tensor) -> None:
         self._write(layer, first, longest, [x[index].transpose(1, 2) for x in given])
@@ -79,6 +85,7 @@ class DecodeCache:
             self._write(layer, len(self._lengths), -(-longest // _ROOM) * _ROOM, given)
         self._lengths.append(memory.length)
         self._shifts.append(memory.shift)
+        self._texts.append(object())
 
     def keep(self, live: list[bool]) -> list[int]:
         """Drop finished sequences by moving the last live ones into their slots.
@@ -97,11 +104,12 @@ class DecodeCache:
                         store[new, :, :length] = store[old, :, :length]
         self._lengths = [self._lengths[slot] for slot in order]
         self._shifts = [self._shifts[slot] for slot in order]
+        self._texts = [self._texts[slot] for slot in order]
         return order
 
     def feed(
         self, last: list[int], unread: Sequence[Sequence[int]], device: torch.device
-    ) -> Tensor | slice:
+    ) -> list[int]:
         """Set up the next pass, and return where each sequence ends in it.
 
         Args:
@@ -129,9 +137,26 @@ class DecodeCache:
         for slot in range(single, len(counts)):
             slots, tokens = slice(slot, slot + 1), slice(stops[slot] - counts[slot], stops[slot])
             self._returned.append((slots, tokens, mask(tokens, slots)))
-        return torch.tensor(stops, device=device) - 1 if unread else slice(None)
+        copies = self._share(last)
+        return [copies[stop - 1] for stop in stops]
+
+    def _share(self, last: list[int]) -> list[int]:
+        """Leave out of the pass the tokens that it has twice. Return where each token now is."""
+        self._texts[: len(last)] = _identities(zip(self._texts, last, strict=False))
+        firsts, copies = distinct([*self._texts[: len(last)], *range(len(last), len(self.tokens))])
+        self._sharing = None
+        if len(firsts) < len(copies):
+            self._sharing = self.tokens.new_tensor(firsts), self.tokens.new_tensor(copies)
+            self.tokens, self.positions = self.tokens[firsts], self.positions[firsts]
+        return copies
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        if self._sharing is None:
+            return self._attend(layer, q, k, v, scale)
+        firsts, copies = self._sharing  # each slot keeps keys of its own, as they may yet part
+        return self._attend(layer, q[copies], k[copies], v[copies], scale)[firsts]
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         keys, values = self._layers[layer]
         keys[self._slots, :, self._columns] = k
         values[self._slots, :, self._columns] = v
@@ -152,3 +177,15 @@ class DecodeCache:
             output = attention(q[tokens].transpose(0, 1)[None], slot, mask, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def distinct(items: Sequence[Hashable]) -> tuple[list[int], list[int]]:
+    """Return where each value first stands, and for each item, which of those values it has."""
+    numbers: dict[Hashable, tuple[int, int]] = {}
+    copies = [numbers.setdefault(item, (len(numbers), at))[0] for at, item in enumerate(items)]
+    return [at for _, at in numbers.values()], copies
+
+
+def _identities(items: Iterable[Hashable]) -> list[object]:
+    made: dict[Hashable, object] = {}
+    return [made.setdefault(item, object()) for item in items]

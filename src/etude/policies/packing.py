@@ -1,8 +1,8 @@
 """Runs many sequences as one, with every shared token computed once and no padding.
 
-The sequences form a tree: the start that all prompts have in common, the rest of each distinct
-prompt, then each distinct continuation. A model sees the tree's tokens in one row, and only its
-attention needs to know how they are related.
+The sequences form a tree, which forks wherever two of them first differ. A model sees the tree's
+tokens in one row, and only its attention needs to know how they are related. That takes three
+levels in turn, each of about one length: the start of all prompts, their rests, and continuations.
 """
 
 from collections.abc import Callable, Sequence
@@ -57,23 +57,33 @@ class Tree:
         common = len(common_start(prompts))
         tokens: list[int] = []
         positions: list[int] = []
+        places: dict[tuple[int, int], int] = {}  # of each token, by the place of the one before it
+
+        def grown(before: list[int], piece: Tokens) -> list[int]:
+            path = before.copy()
+            for token in piece:
+                path.append(places.setdefault((path[-1] if path else -1, token), len(tokens)))
+                if path[-1] == len(tokens):
+                    tokens.append(token)
+                    positions.append(len(path) - 1)
+            return path
+
         self.paths: list[list[int]] = [[] for _ in prompts]
         self._levels: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
         for pieces in ([p[:common] for p in prompts], [p[common:] for p in prompts], continuations):
-            nodes: dict[Any, list[int]] = {}
+            paths: dict[Any, list[int]] = {}
             own: list[list[int]] = []
+            seen: list[list[int]] = []
             for row, piece in enumerate(pieces):
-                if piece:
-                    before = self.paths[row]
-                    identity = (*before[-1:], *piece)
-                    if identity not in nodes:
-                        own.append(list(range(len(tokens), len(tokens) + len(piece))))
-                        nodes[identity] = before + own[-1]
-                        positions += range(len(before), len(before) + len(piece))
-                        tokens += piece
-                    self.paths[row] = nodes[identity]
-            if nodes:
-                self._add_level(own, list(nodes.values()), positions, device)
+                first, identity = len(tokens), (tuple(self.paths[row][-1:]), *piece)
+                if identity not in paths:
+                    paths[identity] = grown(self.paths[row], piece)
+                self.paths[row] = paths[identity]
+                if len(tokens) > first:
+                    own.append(list(range(first, len(tokens))))
+                    seen.append(self.paths[row])
+            if own:
+                self._add_level(own, seen, positions, device)
         self.tokens = torch.tensor(tokens, device=device)
         self.positions = torch.tensor(positions, device=device)
 
