@@ -69,6 +69,9 @@ def test_a_shared_token_is_computed_once():
     )
     assert tree.tokens.tolist() == [1, 2, 3, 4, 7, 8, 9]
     assert tree.positions.tolist() == [0, 1, 2, 1, 3, 3, 4]
+    tree = Tree([[1, 2, 3], [1, 2, 4], [5], [5]], [[], [], [6, 7, 8], [6, 9]], torch.device("cpu"))
+    assert tree.tokens.tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 9]
+    assert tree.paths == [[0, 1, 2], [0, 1, 3], [4, 5, 6, 7], [4, 5, 8]]
 
 
 def test_the_gradients_of_log_probability_and_entropy_are_autograds():
@@ -80,7 +83,9 @@ def test_the_gradients_of_log_probability_and_entropy_are_autograds():
     torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
 
 
-def test_the_fast_linear_layer_is_a_linear_layer():
+@pytest.mark.parametrize("blas_is_slow", [False, True])
+def test_the_fast_linear_layer_is_a_linear_layer(blas_is_slow, monkeypatch):
+    monkeypatch.setattr("etude.policies.linear.blas_is_slow", lambda: blas_is_slow)
     plain = torch.nn.Linear(256, 300)
     fast, x = copy.deepcopy(plain), torch.randn(2, 7, 256, requires_grad=True)
     use_fast_linear(fast)
@@ -97,10 +102,11 @@ def test_the_fast_linear_layer_is_a_linear_layer():
 def test_new_shapes_do_not_pile_up_in_memory():
     code = (
         "import torch\n"
-        "from etude.policies.linear import use_fast_linear\n"
+        "from etude.policies import linear\n"
+        "linear.blas_is_slow = lambda: True\n"
         "from etude.run.checks.learning import process_bytes\n"
         "layer = torch.nn.Linear(576, 192)\n"
-        "use_fast_linear(layer)\n"
+        "linear.use_fast_linear(layer)\n"
         "for rows in range(400, 150, -1):\n"
         "    layer(torch.randn(rows, 576, requires_grad=True)).sum().backward()\n"
         "    print(process_bytes())\n"

@@ -1,7 +1,7 @@
 """Float32 linear layers on the CPU through oneDNN.
 
-torch sends them to MKL, which on AMD processors takes a path that is half as fast, and which
-repacks the weights for every token of a decode. The arithmetic is float32 either way.
+torch sends them to MKL, which repacks the weights for every token of a decode. On many rows MKL is
+the faster, except where `blas_is_slow`. The arithmetic is float32 either way.
 """
 
 import os
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from etude.core.devices import blas_is_slow
 from etude.policies.lora import adapted_layers
 
 _SMALLEST = 2**16  # below this many weights, the call costs more than it saves
@@ -51,7 +52,7 @@ class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.packed is not None:
             return _product(input, self.packed, self.bias)
-        if not self.applies() or not input.numel():
+        if not (blas_is_slow() and self.applies() and input.numel()):
             return super().forward(input)
         result: Tensor = _Product.apply(input, self.weight, self.bias)
         return result
