@@ -60,7 +60,7 @@ class Step:
     def __call__(self, batch: Batch, rows: Tensor, lr: float) -> bool:
         """Take the step. Return false if its gradient is known not to be finite."""
         sound = True
-        lr *= self.update.lr_scale
+        lr = self.update.rate(lr, self.optimiser.steps)
         with self._mode():
             if self.runtime.compile and not self.fell_back and (graph := self._graph(batch, rows)):
                 self._results.append(graph(rows, self.optimiser.next_rates(lr))[0])
