@@ -59,7 +59,7 @@ def assert_refused(capsys, arguments, message):
         ("policy.freeze=actr", "Did you mean 'actor'?"),
         ("log.to=wand", "Did you mean 'wandb'?"),
         ("device=cuda:99", "is not here"),
-        ("device=gpu", "not a kind of device"),
+        ("device=gpu", "not a kind of device. Did you mean 'cuda'?"),
         ("out=/dev/null/run", "Can't write"),
         ("seed", "Write key=value"),
     ],
@@ -118,7 +118,7 @@ def test_a_bad_argument_exits_2(arguments, message, capsys):
 
 def test_a_missing_extra_gives_the_install_command(grpo, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert_refused(capsys, ["train", "grpo", *words(grpo)], "pip install '.[llm]'")
+    assert_refused(capsys, ["train", "grpo", *words(grpo)], "'transformers>=5.")
 
 
 def test_an_error_in_the_users_code_keeps_its_traceback():

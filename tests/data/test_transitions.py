@@ -576,7 +576,7 @@ def test_the_libraries_are_imported_when_used(monkeypatch):
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
     path = flat()
     monkeypatch.setitem(sys.modules, "h5py", None)
-    refused(r"pip install '.\[offline\]'", path)
+    refused("extra `offline` with `pip install .*'h5py>=", path)
 
 
 def test_the_example_in_the_docs():

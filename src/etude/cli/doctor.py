@@ -10,48 +10,20 @@ import torch
 
 import etude
 from etude.cli.simulators import simulators
+from etude.core import extras
 from etude.core.compiler import find_compiler
 from etude.core.devices import ACCELERATORS
-from etude.core.errors import InputError, install_hint
+from etude.core.errors import InputError
 from etude.envs import pool
 from etude.envs.factory import EnvConfig, EnvFactory
 from etude.envs.render import write_gif
 
-_EXTRAS = {
-    "sim": ("mujoco", "envpool"),
-    "render": ("pygame-ce",),
-    "llm": ("transformers", "pyarrow"),
-    "agents": ("mcp", "bm25s", "openai", "fastapi", "uvicorn"),
-    "robot": ("av", "pillow", "pyarrow"),
-    "metaworld": ("metaworld",),
-    "vla": ("transformers", "peft"),
-    "diffusion": ("diffusers", "transformers", "peft"),
-    "offline": ("h5py", "minari", "pyarrow"),
-    "serve": ("fastapi", "uvicorn", "websockets", "msgpack"),
-    "onnx": ("onnx", "onnxscript"),
-    "feetech": ("feetech-servo-sdk",),
-    "gello": ("dynamixel-sdk",),
-    "piper": ("piper-sdk",),
-    "robotiq": ("pymodbus",),
-    "franka": ("franky-control",),
-    "cameras": ("opencv-python-headless",),
-    "realsense": ("pyrealsense2",),
-    "spacemouse": ("pyspacemouse",),
-    "pico": ("pyzmq",),
-    "cluster": ("ray", "psutil"),
-    "math": ("math-verify",),
-    "tasks": ("reasoning-gym",),
-    "tensorboard": ("tensorboard",),
-    "wandb": ("wandb",),
-    "swanlab": ("swanlab",),
-}
-
 
 def _extra(name: str) -> str:
     try:
-        return ", ".join(f"{package} {metadata.version(package)}" for package in _EXTRAS[name])
-    except metadata.PackageNotFoundError as error:
-        return f"{error.name} is missing. {install_hint(name)}"
+        return ", ".join(f"{each} {metadata.version(each)}" for each in extras.packages(name))
+    except metadata.PackageNotFoundError:
+        return f"missing. Run `{extras.install_command(name)}`."
 
 
 def _rendering() -> str:
@@ -68,7 +40,7 @@ def _rendering() -> str:
 
 def _nodes() -> dict[str, str]:
     """Describe each node of the Ray cluster that runs here, if one does."""
-    if not all(map(util.find_spec, _EXTRAS["cluster"])):
+    if not all(map(util.find_spec, ("ray", "psutil"))):
         return {}
     from etude.cluster.connection import connected, running_address
     from etude.cluster.survey import survey
@@ -100,7 +72,7 @@ def report() -> str:
         "compiler": find_compiler()
         or "none, so small networks train slowly. Install g++ or clang.",
         "rendering": _rendering(),
-        **{f"[{name}]": _extra(name) for name in _EXTRAS},
+        **{f"[{name}]": _extra(name) for name in extras.requirements() if name != "dev"},
         **simulators(),
         **_nodes(),
     }

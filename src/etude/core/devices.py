@@ -118,7 +118,8 @@ def of_device(device: torch.device) -> Accelerator:
 def _find(name: str) -> Accelerator:
     kind, _, index = name.partition(":")
     if not (rows := [row for row in ACCELERATORS if row.kind == kind]):
-        hint = suggest(kind, ["auto", *(row.kind for row in ACCELERATORS)])
+        kinds = ["auto", *(row.kind for row in ACCELERATORS)]
+        hint = suggest("cuda" if kind.lower() == "gpu" else kind, kinds)  # not the nearest, xpu
         raise InputError(f"device={name} is not a kind of device. {hint}")
     for row in rows:
         if (index or "0").isdecimal() and int(index or 0) < row.count():

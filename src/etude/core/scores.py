@@ -145,7 +145,8 @@ def describe(summary: dict[str, Any]) -> str:
     failed = f", of which {summary['failed']} got no reward" if "failed" in summary else ""
     if "crashed" in summary:
         failed += f", of which {summary['crashed']} were cut short by a crash"
-    return f"{', '.join(parts)} over {summary['episodes']} episodes{failed}{_how(summary)}"
+    episodes = f"{summary['episodes']} episode{'' if summary['episodes'] == 1 else 's'}"
+    return f"{', '.join(parts)} over {episodes}{failed}{_how(summary)}"
 
 
 def _how(summary: dict[str, Any]) -> str:

@@ -13,7 +13,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -24,6 +23,7 @@ import numpy as np
 
 from etude.core import partition
 from etude.core.errors import EtudeError, InputError, first_line
+from etude.core.tracebacks import formatted
 from etude.envs.base import EpisodeSeeds
 from etude.envs.stepper import Stepper, make_arrays
 from etude.sims.graphics import opengl_kind
@@ -187,7 +187,7 @@ def _serve(pipe: Connection) -> None:
                 return served.close()
             reply = getattr(served, method)(*arguments)
     except Exception as error:
-        trace = WorkerError(f"in an environment worker:\n{traceback.format_exc()}")
+        trace = WorkerError(f"in an environment worker:\n{formatted(error)}")
         with contextlib.suppress(OSError):
             pipe.send(error if isinstance(error, EtudeError) else trace)
 

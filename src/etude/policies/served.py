@@ -1,6 +1,7 @@
 """A policy that `etude serve` runs elsewhere. It needs neither the weights nor torch."""
 
 import contextlib
+import re
 import socket
 import struct
 import threading
@@ -21,7 +22,8 @@ _MAY_CHANGE = ("version", "max_bytes")
 
 
 def is_url(model: Any) -> bool:
-    return isinstance(model, str) and model.startswith(("ws://", "wss://"))
+    """Say whether a server is meant, even by an address that is wrong."""
+    return isinstance(model, str) and bool(re.match(r"\w+://|(localhost|[\d.]+):\d+$", model))
 
 
 class ServedPolicy:
@@ -159,6 +161,6 @@ class ServedPolicy:
 
 def _address(url: str) -> tuple[str, int]:
     with contextlib.suppress(ValueError):
-        if is_url(url) and (parts := urlsplit(url)).hostname:
+        if (parts := urlsplit(url)).scheme in ("ws", "wss") and parts.hostname:
             return parts.hostname, parts.port or (443 if parts.scheme == "wss" else 80)
     raise InputError(f"'{url}' is no server's address. Write it as ws://HOST:PORT.")

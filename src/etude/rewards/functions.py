@@ -15,6 +15,10 @@ from etude.rewards import background, limits, verifiers
 from etude.rewards.config import PartConfig
 from etude.rewards.grader import Case, Grader, now, require_answers
 
+# Other libraries' rewards have these second. Given the row instead, they could quietly score 0.
+_NOT_THE_ROW = {"answer", "answers", "ground_truth", "label", "reference", "solution", "target"}
+_NOT_THE_ROW |= {"completion", "completions", "response", "responses", "solution_str"}
+
 
 class Comparison(Grader):
     """A built-in function that is too quick to need a thread or a time limit."""
@@ -48,6 +52,12 @@ class Function(Grader):
                 f"reward.name={config.name} must be a function f(completion, row). It may also "
                 "take messages= and extracted=."
             ) from None
+        if misread := _NOT_THE_ROW.intersection(list(signature.parameters)[1:2]):
+            raise InputError(
+                f"reward.name={config.name} takes `{misread.pop()}` second, where it would get the "
+                "whole row, as a dict. Write it as f(completion, row), and read row['answer'] or "
+                "row['prompt']."
+            )
         self.function, size = function, config.concurrency
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._pool = background.threads(size, self.timeout, exclusive=size == 1) if size else None

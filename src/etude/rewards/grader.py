@@ -71,8 +71,10 @@ def text_of(message: dict[str, Any]) -> str:
 
 def require_answers(problem: Problem) -> list[str]:
     if not (answers := answers_of(problem.row)):
+        columns = {name.lower(): name for name in reversed(problem.row)}  # each has two spellings
+        listed = ", ".join(sorted(columns.values()))
         raise InputError(
             f"{problem.where} has no answer to compare with. Fill it in, set data.answer_key (the "
-            f"columns are {', '.join(problem.row)}), or use a reward function of your own."
+            f"columns are {listed}), or use a reward function of your own."
         )
     return answers

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import traceback
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -10,6 +9,7 @@ from typing import Any
 
 from etude.core import registry, timeline
 from etude.core.errors import EtudeError, InputError, NonFiniteError, first_line
+from etude.core.tracebacks import formatted
 from etude.data.prompts import Problem
 from etude.rewards import verifiers
 from etude.rewards.config import PartConfig, RewardConfig, label_of
@@ -153,7 +153,7 @@ class _Column:
         if isinstance(error, EtudeError) or not isinstance(error, Exception):
             raise error
         why = f"It raised {type(error).__name__}: {first_line(error)}."
-        return self._failed(case, why, "".join(traceback.format_exception(error)))
+        return self._failed(case, why, formatted(error))
 
     def _failed(self, case: Case, why: str, trace: str | None = None) -> Reward:
         what = f"The reward {self.grader.config.name} failed for {case.problem.where}"

@@ -47,6 +47,8 @@ class ProgressDisplay:
         left = timedelta(seconds=round(max(0, 1 - spent) * seconds / gained) if gained else 0)
         speed = steps / seconds
         parts = [f"{name} {sum(v) / len(v):.4g}" for name, v in self._recent.items() if v]
+        if not parts and metrics.get("loss") is not None:  # learning from data has no reward
+            parts = [f"loss {metrics['loss']:.4g}"]
         pace = [f"{speed:,.{0 if speed > 100 else 1}f} steps/s", f"{left} left"]
         text = "  ".join(parts + pace if self._ends else parts)
         if self._bar:

@@ -46,5 +46,6 @@ def read_settings(overrides: Mapping[str, Any]) -> Settings:
     draft.update(overrides)
     for key in draft.values:
         if key != "serve" and not f"{key}.".startswith(tuple(f"{name}." for name in known)):
-            raise InputError(f"The server of a policy has no key '{key}'. {suggest(key, known)}")
+            hint = suggest(f"serve.{key}" if f"serve.{key}" in known else key, known)
+            raise InputError(f"The server of a policy has no key '{key}'. {hint}")
     return validate(Settings, draft.resolve(text_keys(Settings)))

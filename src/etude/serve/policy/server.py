@@ -9,6 +9,7 @@ from typing import Any
 
 from etude.core.console import say
 from etude.core.errors import InputError, require
+from etude.core.hub import require_model_name
 from etude.core.serving import TOKEN_VARIABLE, Server, listen, serve_token
 from etude.policies.served import is_url
 from etude.run.stopping import Signals
@@ -25,6 +26,8 @@ def is_policy(model: str) -> bool:
         raise InputError(f"{model} is a server already. Give a run, a checkpoint or a model.")
     if stored := open_stored(model):
         return bool(stored.card.keys() & {"embodiment", "observation_space"})
+    if not Path(model).expanduser().exists():
+        require_model_name(model, ownerless=True)
     return bool(lineage.published_keys(model))
 
 

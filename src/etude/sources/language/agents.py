@@ -1,7 +1,6 @@
 """Experience from groups of an agent's episodes. Each is one row, with all of its threads."""
 
 import math
-import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from etude.agents.trace import Trace
 from etude.core.batch import Batch
 from etude.core.console import warn
 from etude.core.errors import EtudeError, InputError, NonFiniteError, first_line
+from etude.core.tracebacks import formatted
 from etude.data.prompts import Problem, for_model
 from etude.engines.interface import Completion, SamplingConfig
 from etude.policies.packing import common_start
@@ -104,7 +104,7 @@ def _attempt(play: Play, posed: Posed, text: str, reward: Reward | None) -> Atte
     if reward is None:
         assert play.error is not None
         why = f"The agent raised {type(play.error).__name__} for {where}: {first_line(play.error)}."
-        reward = Reward.failed(why, None, "".join(traceback.format_exception(play.error)))
+        reward = Reward.failed(why, None, formatted(play.error))
     for numbers in (play.bonus, trace.notes):
         for name, value in numbers.items():
             if not hasattr(value, "__float__") or not math.isfinite(value):
