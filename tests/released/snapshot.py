@@ -205,8 +205,8 @@ _WALK = runpy.run_path(str(ROOT / "docs/keys.py"))
 def _keys(prefix, classes):
     users, inner = defaultdict(list), set()
     for key in _WALK["keys"](prefix, classes):
-        if key.name in ("policy.name", "algorithm.name"):  # its default is the owner's name
-            continue
+        if key.name in ("policy.name", "algorithm.name"):
+            key = key._replace(default="its own")
         inner |= {(f"{key.name}[].", cls) for cls in _sections(key.type)}
         line = f"{key.name}: {' | '.join(_choices(key.type))} = {key.default}"
         users[line.replace('"PydanticUndefined"', "required") + " ↻" * key.free].append(key.owner)

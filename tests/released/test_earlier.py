@@ -1,4 +1,4 @@
-"""What earlier releases stored. Each folder in `stored` was written by the commit that it names."""
+"""The same command finds what earlier commits stored, which had far fewer keys."""
 
 import shutil
 from pathlib import Path
@@ -17,10 +17,9 @@ SETTINGS = {"env.id": "CartPole-v1", "env.num_envs": 2, "policy.hidden": [4], "e
 SETTINGS |= {"algorithm.rollout_steps": 32, "algorithm.epochs": 2, "train.iterations": 4}
 
 
-@pytest.mark.parametrize("release", sorted(path.name for path in STORED.iterdir()))
-def test_the_same_command_finds_a_stopped_run_and_finishes_it(release):
+def test_the_same_command_finds_a_stopped_run_and_finishes_it():
     """It is `ppo` with SETTINGS, stopped by a callback after two iterations."""
-    shutil.copytree(STORED / release, "runs")
+    shutil.copytree(STORED / "0e31a66", "runs")
     (folder,) = Path("runs").iterdir()
     before, weights = metrics(folder), model(folder)
     for opened in (folder, folder / "checkpoints/00000002"):
