@@ -147,9 +147,13 @@ def _explain(key: str, details: list[Any], known: list[str]) -> str:
         section, _, name = key.rpartition(".")
         prefix = f"{section}." if section else ""
         siblings = {k.removeprefix(prefix).split(".")[0] for k in known if k.startswith(prefix)}
-        moved = [k for k in known if k.endswith(f".{name}")]
+        spellings = (f".{name}", "." + name.replace("_", ".", 1))
+        moved = [k for k in known if f".{k}".endswith(spellings) and "." in k]
+        moved += [k for k in known if name == "learning_rate" and k == "algorithm.lr"]
         hint = f"Did you mean '{moved[0]}'?" if moved else suggest(name, siblings)
         hint = hint if moved else hint.replace("mean '", f"mean '{prefix}")
+        if f"{prefix}kwargs" in known and not hint.startswith("Did"):
+            hint = f"If it is an argument, write {prefix}kwargs.{name}. {hint}".rstrip()
         return f"Unknown key '{key}'. {hint or '`etude recipes NAME` lists the keys.'}"
     if kind == "missing":
         return f"{key} has no default. Set it with {key}=VALUE."

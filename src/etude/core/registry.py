@@ -158,10 +158,8 @@ def find(kind: str, name: str, key: str) -> Any:
     if ":" in name:
         return import_object(name, key)
     if name not in names(kind):
-        raise InputError(
-            f"{key}={name}: no {kind} has that name. {suggest(name, names(kind))} "
-            "Name one of your own as module:name."
-        )
+        hint = f"{suggest(name, names(kind))} Name one of your own as module:name.".lstrip()
+        raise InputError(f"{key}={name}: no {kind} has that name. {hint}")
     if name in _registered[kind]:
         return _registered[kind][name]
     return import_object(_BUILT_IN[kind][name], key)
@@ -192,11 +190,22 @@ def import_module(name: str, key: str) -> Any:
         ) from None
 
 
+def _require_not_hidden(name: str, module: Any, key: str) -> None:
+    """The working directory comes last on the path, so Python's `test` hides a test.py there."""
+    here, found = Path(f"{name}.py"), getattr(module, "__file__", None)
+    if here.is_file() and not (found and here.resolve() == Path(found).resolve()):
+        raise InputError(
+            f"{key}: Python has another module '{name}' ({found or 'built in'}), which hides your "
+            f"{here}. Rename yours."
+        )
+
+
 def import_object(reference: str, key: str) -> Any:
     module, _, attributes = reference.partition(":")
     found = owner = import_module(module, key)
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
+            _require_not_hidden(module_name(module), owner, key)
             own = [n for n, v in vars(found).items() if getattr(v, "__module__", "") == module]
             raise InputError(
                 f"{key}={reference}: {getattr(owner, '__file__', module)} has no '{attribute}'. "
