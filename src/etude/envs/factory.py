@@ -141,10 +141,8 @@ class EnvMaker:
             return "envpool"
         if name not in gym.registry:
             hint = similar_simulator(name) or suggest(name, [*gym.registry, *registry.names("env")])
-            raise InputError(
-                f"env.id={self.id}: no environment has that id. {hint} "
-                "Name your own as module:Class."
-            )
+            hint += " Name your own as module:Class, or as module:ID if that module registers it."
+            raise InputError(f"env.id={self.id}: no environment has that id. {hint.lstrip()}")
         self._spec = gym.registry[name]  # a worker has not seen the user's registrations
         return "gymnasium"
 
@@ -173,6 +171,13 @@ class EnvMaker:
         env = self._copied() if isinstance(self.own, gym.Env | VectorEnv) else self._called(extra)
         if not isinstance(env, gym.Env | VectorEnv):
             raise InputError(f"{self.id} gave {type(env).__name__}. Subclass gymnasium.Env.")
+        try:
+            inspect.signature(env.reset).bind_partial(seed=0)
+        except TypeError:
+            raise InputError(
+                f"The reset() of {self.id} takes no seed, as in the old Gym. Write it as "
+                "reset(self, *, seed=None, options=None), and return (observation, info dict)."
+            ) from None
         if (limit := self.config.max_episode_steps) and isinstance(env, gym.Env):
             layer = env
             while isinstance(layer, gym.Wrapper):
@@ -186,8 +191,10 @@ class EnvMaker:
         try:
             return gym.make(self._spec, disable_env_checker=True, **options)
         except gym.error.DependencyNotInstalled as error:
-            hint = install_hint("sim") if "mujoco" in str(error).lower() else ""
-            raise InputError(f"env.id={self.id}: {first_line(error)}. {hint}") from None
+            reason = f"{first_line(error)}."
+            if "mujoco" in reason.lower():
+                reason = f"MuJoCo is missing. {install_hint('sim')}"
+            raise InputError(f"env.id={self.id}: {reason}") from None
         except TypeError as error:
             if "keyword argument" not in str(error):
                 raise
