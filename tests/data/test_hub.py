@@ -116,3 +116,12 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(name, hub, tmp_path):
     with pytest.raises(InputError, match="There is no data file"):
         sides(name)
     assert hub.asked == []
+
+
+def test_the_clients_telemetry_is_turned_off_first(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY", raising=False)
+    with pytest.raises(InputError, match="did not give a data set"):
+        sides("someone/bare")
+    assert constants.HF_HUB_DISABLE_TELEMETRY

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from etude.core.errors import InputError, first_line, require, suggest
+from etude.core.hub import no_telemetry
 from etude.data.files import SUFFIXES, suffix_of
 from etude.data.rows.folders import Files, declared_patterns, files_in
 
@@ -46,6 +47,7 @@ def _download(name: str, subset: str | None) -> Path:
 
 def _snapshot(name: str, patterns: list[str]) -> Path:
     hub = require("huggingface_hub", "llm")
+    no_telemetry()
     try:
         return Path(hub.snapshot_download(name, repo_type="dataset", allow_patterns=patterns))
     except Exception as error:  # the client's errors, and its HTTP library's, share no base
