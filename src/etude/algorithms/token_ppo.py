@@ -16,6 +16,8 @@ from etude.core.interfaces import Context, Model, Outputs, Update
 
 class TokenPPO(TokenAlgorithm):
     class Config(TokenConfig):
+        added_keys = (*TokenConfig.added_keys, "critic_decay_steps")
+
         name: str = "ppo"
         lr: float = Field(1e-6, gt=0)
         prompts: int = Field(64, ge=1)
@@ -24,6 +26,8 @@ class TokenPPO(TokenAlgorithm):
         kl_in: Place = "reward"
         critic_lr: float = Field(1e-5, gt=0)
         """The critic's learning rate, which follows the same schedule."""
+        critic_decay_steps: int | None = Field(None, ge=1)
+        """Optimiser steps over which the critic's rate also falls linearly to 0."""
         gamma: float = Field(1.0, ge=0, le=1)
         """The discount for each token."""
         gae_lambda: float = Field(1.0, ge=0, le=1)
@@ -40,8 +44,14 @@ class TokenPPO(TokenAlgorithm):
 
     def updates(self) -> dict[str, Update]:
         rate = self.config.critic_lr / self.config.lr
-        critic = Update(self.value_loss, self.values, trains=("critic",), lr_scale=rate)
+        critic = Update(
+            self.value_loss, self.values, ("critic",), lr_scale=rate, schedule=self._critic_decay
+        )
         return super().updates() | {"critic": critic}
+
+    def _critic_decay(self, steps: int) -> float:
+        span = self.config.critic_decay_steps
+        return max(0.0, 1 - steps / span) if span else 1.0
 
     def estimate(self, batch: Batch, ctx: Context) -> Batch:
         """GAE, in which the score comes with the last token. Nothing follows the length limit."""

@@ -33,7 +33,7 @@ class ParallelStep(Step):
             if parts is None:
                 parts = [self._accumulate(part) for part in self._split(minibatch, batch)]
         self._reduce(idle=not parts)
-        norm = self.optimiser.step(lr * self.update.lr_scale)
+        norm = self.optimiser.step(self.update.rate(lr, self.optimiser.steps))
         self._results.append((parts, norm))
         return bool(norm.isfinite())
 

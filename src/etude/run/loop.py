@@ -42,7 +42,8 @@ def learning_rate(config: AlgorithmConfig, progress: float, iteration: int) -> f
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
     }
-    return config.lr * decay[config.lr_schedule] * min(1.0, (iteration + 1) / (config.warmup + 1))
+    share = decay[config.lr_schedule] + config.lr_floor * (1 - decay[config.lr_schedule])
+    return config.lr * share * min(1.0, (iteration + 1) / (config.warmup + 1))
 
 
 def train_loop(

@@ -36,7 +36,7 @@ class MegatronStep(LockstepStep):
             self._require_one_pass(parts[0])
         self.optimiser.zero_grad()
         terms = self.stage.run(parts, self._outputs, self._weighted)
-        norm = self.optimiser.step(lr * self.update.lr_scale)
+        norm = self.optimiser.step(self.update.rate(lr, self.optimiser.steps))
         self._results.append((terms, norm))
         return bool(norm.isfinite())
 
