@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.sims import assert_conforms, played, python_of, scenes, tinted, upstream
 
+import etude
 from etude import InputError
 from etude.sims import graphics
 from etude.sims.base import SimError
@@ -185,6 +186,11 @@ def test_a_module_in_the_working_directory_registers_a_task_that_takes_options(s
     )
     with scenes("maniskill/own_tasks:Mine-v0", options={"objects": "train"}) as opened:
         assert opened.tasks == ["Mine-v0"]
+    keys = {"env.id": "maniskill/own_tasks:Mine-v0", "env.kwargs.options": {"objects": "train"}}
+    keys |= {"env.num_envs": 1, "algorithm.rollout_steps": 4, "algorithm.epochs": 1}
+    run = etude.train("ppo", keys | {"train.iterations": 1, "eval.episodes": 0}).out
+    with pytest.raises(InputError, match="add --trust"):
+        etude.evaluate(run)
     del sys.modules["own_tasks"]
 
 

@@ -32,9 +32,8 @@ def require_coherent(task: "EmbodiedTask") -> None:
     mixes = bool(getattr(algorithm, "demo_coef", 0))
     stochastic = recipe.policy.noise_level or recipe.policy.flow_noise != "sde"
     refusals = {
-        f"{name} does not know chunks. Subclass etude.ChunkPPO, etude.ChunkGRPO or etude.SFT.": (
-            reinforces and not hasattr(algorithm, "logprob_level")
-        ),
+        f"{name} does not know chunks. Choose ppo, grpo or sft, or subclass etude.ChunkPPO, "
+        "etude.ChunkGRPO or etude.SFT.": reinforces and not hasattr(algorithm, "logprob_level"),
         f"{name} learns from recordings. Set data.path to a LeRobot data set.": (
             task.has_epochs and not recipe.data.path
         ),
