@@ -52,6 +52,21 @@ GROUPS = {key: value for key, value in ROBOT.items() if "openpi" not in key} | {
     "actor.model.num_images_in_input": 1,
     "rollout.sampling_params.temperature_train": 1.3,
 }
+PLATES = {key: value for key, value in ROBOT.items() if "suite" not in key} | {
+    "algorithm.bootstrap_type": "always",
+    "algorithm.entropy_bonus": 0.28,
+    "env.train.env_type": "maniskill",
+    "env.train.auto_reset": True,
+    "env.train.use_rel_reward": True,
+    "env.train.init_params.id": "PutOnPlateInScene25Main-v3",
+    "env.train.init_params.obs_mode": "rgb+segmentation",
+    "env.train.init_params.obj_set": "train",
+    "env.train.init_params.sim_config.control_freq": 5,
+    "actor.model.action_dim": 7,
+    "actor.model.policy_setup": "widowx_bridge",
+    "actor.model.openpi.joint_logprob": True,
+    "actor.model.openpi.noise_method": "flow_noise",
+}
 TEXT = {
     "runner.task_type": "reasoning",
     "runner.max_epochs": 3,
@@ -177,13 +192,95 @@ def test_asynchronous_ppo_on_actions_with_resets():
     algorithm = recipe.algorithm
     assert (algorithm.gamma, algorithm.dual_clip, recipe.train.max_staleness) == (0.81, 3, 2)
     assert (algorithm.bootstrap, algorithm.average) == ("time_limit", "token")
+    assert algorithm.importance_cap > 1e9  # RLinf drops nothing unless it is told to
 
 
 def test_grpo_on_chunks():
-    recipe, lost = converted(GROUPS)
+    keys = {"rollout.sampling_params.top_k": 50, "actor.model.is_lora": True}
+    keys |= {"actor.model.lora_rank": 8, "actor.model.lora_path": "/adapter"}
+    recipe, lost = converted(GROUPS | keys)
+    assert (recipe.policy.top_k, recipe.policy.lora, recipe.policy.lora_from) == (50, 8, "/adapter")
     assert not lost and recipe.env.kwargs["cameras"] == ["agentview"]
     assert (recipe.algorithm.prompts, recipe.algorithm.success_band) == (9, (0.25, 1))
     assert (recipe.policy.temperature, recipe.policy.gripper) == (1.3, "low_opens")
+
+
+def test_what_a_config_name_stands_for_is_carried():
+    pi05 = converted(ROBOT)[0].policy
+    pi0 = converted(ROBOT | {"actor.model.openpi.config_name": "pi0_libero"})[0].policy
+    assert (pi05.state_in_prompt, pi05.relative_actions, pi0.relative_actions) == (False, 0, 6)
+
+
+def test_rlinfs_own_task_with_its_reward_for_stages():
+    recipe, lost = converted(PLATES)
+    assert not lost and recipe.env.id == "maniskill/rlinf.envs.maniskill:PutOnPlateInScene25Main-v3"
+    assert recipe.env.kwargs == {
+        "cameras": ["3rd_view_camera"],
+        "joints_only": True,
+        "opens_above": 0.5,
+        "options": {"obj_set": "train", "sim_config": {"control_freq": 5}},
+        "pay": {
+            "is_src_obj_grasped": 0.1,
+            "consecutive_grasp": 0.1,
+            "success_and_is_src_obj_grasped": 1,
+        },
+        "pay_change": True,
+    }
+    assert (recipe.policy.noisy_steps, recipe.algorithm.bootstrap) == ("averaged", "always")
+
+
+@pytest.mark.parametrize(("level", "weight"), [("token", 0.28), ("action", 0.04), ("chunk", 0.02)])
+def test_a_flows_entropy_is_a_mean_over_the_chunk(level, weight):
+    recipe = translate(config(PLATES | {"algorithm.logprob_type": f"{level}_level"})).recipe
+    assert recipe["algorithm"]["entropy_coef"] == pytest.approx(weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "entries"), [("maniskill-ppo-pi0", 1), ("maniskill-ppo-pi05", 5 * 7)]
+)
+def test_the_shipped_flows_weigh_the_entropy_as_rlinf_does(name, entries):
+    recipe = Job(read_recipe(name), blank=True).recipe
+    assert recipe.algorithm.logprob_level == ("dimension" if entries == 1 else "chunk")
+    assert recipe.algorithm.entropy_coef * entries == pytest.approx(0.005, rel=0.01)
+    assert recipe.policy.noisy_steps == "averaged" and recipe.env.kwargs["pay"]
+
+
+def test_the_critics_settings_and_the_floor_of_the_rate():
+    keys = {"actor.optim.critic_warmup_steps": 30, "env.train.reward_coef": 5}
+    keys |= {"actor.optim.lr_scheduler": "cosine", "actor.optim.total_training_steps": 70}
+    keys |= {"actor.optim.min_lr_rate": 0.1, "actor.model.openpi.train_expert_only": False}
+    recipe, lost = converted(ROBOT | keys)
+    algorithm = recipe.algorithm
+    assert not lost and recipe.policy.value_gradient
+    assert (algorithm.critic_warmup, algorithm.reward_scale, algorithm.lr_floor) == (30, 5, 0.1)
+    keys = {"critic.lr_sched.lr_decay_style": "linear", "critic.lr_sched.lr_decay_iters": 90}
+    recipe, lost = converted(TEXT | keys | {"algorithm.adv_type": "gae"})
+    assert not lost and recipe.algorithm.critic_decay_steps == 90
+
+
+def test_groots_critic_is_attached_whatever_its_key_says():
+    keys = {key: value for key, value in ROBOT.items() if "openpi" not in key}
+    keys |= {"actor.model.model_type": "gr00t", "actor.model.embodiment_tag": "libero_franka"}
+    keys |= {"actor.model.obs_converter_type": "libero"}
+    keys |= {"actor.model.rl_head_config.add_value_head": True}
+    recipe, lost = converted(keys | {"actor.model.rl_head_config.detach_critic_input": True})
+    assert not lost and recipe.policy.value_gradient and recipe.policy.freeze == ["backbone"]
+    assert recipe.env.cameras == {"agentview": "image", "robot0_eye_in_hand": "wrist_image"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "shared"),
+    [
+        ({}, True),
+        ({"env.train.group_size": 1}, False),
+        ({"env.train.use_fixed_reset_state_ids": False}, False),
+        ({"env.train.env_type": "metaworld"}, False),
+    ],
+)
+def test_a_group_has_one_start_where_rlinf_gives_it_one(changes, shared):
+    keys = {"env.train.group_size": 4, "env.train.use_fixed_reset_state_ids": True}
+    algorithm = translate(config(GROUPS | keys | changes)).recipe["algorithm"]
+    assert algorithm.get("shared_start", True) == shared
 
 
 def test_an_mlp_becomes_plain_ppo():
@@ -225,10 +322,10 @@ def test_a_token_mean_is_what_the_micro_batches_make_of_it(changes, average):
 @pytest.mark.parametrize(
     ("base", "key", "value"),
     [
-        (ROBOT, "actor.model.openpi.joint_logprob", True),
-        (ROBOT, "env.train.reward_coef", 5),
-        (GROUPS, "env.train.group_size", 1),
-        (GROUPS, "rollout.sampling_params.top_k", 50),
+        (ROBOT, "actor.model.openpi.ignore_last", True),
+        (ROBOT, "actor.model.openpi.config_name", "pi0_mine"),
+        (GROUPS, "env.train.group_size", 2),
+        (GROUPS, "rollout.sampling_params.top_p", 0.5),
         (GROUPS, "algorithm.brand_new", 1),
         (GROUPS, "algorithm.group_size", "many"),
         (GROUPS, "actor.optim.lr", "${nowhere}"),
@@ -263,7 +360,7 @@ def test_the_page_names_only_keys_that_exist():
     parts = [line.split("|")[-2] if line.startswith("|") else line for line in PAGE.open()]
     sections = "env|data|policy|reward|rollout|algorithm|backend|train|eval|cluster|log|agent"
     named = set(re.findall(rf"`((?:{sections})\.[\w.]+)", "".join(parts)))
-    drafts = [read_recipe(name) for name in ("ppo", "sac", "grpo", "agent", "libero-ppo-pi0")]
+    drafts = [read_recipe(name) for name in ("ppo", "sac", "grpo", "agent", "libero-ppo-pi05")]
     drafts += [read_recipe("libero-grpo-oft"), read_recipe("grpo", {"algorithm.name": "ppo"})]
     known = {key for draft in drafts for key, *_ in fields(Job(draft, blank=True).Recipe)}
     assert len(named) > 60

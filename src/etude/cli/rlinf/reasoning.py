@@ -137,6 +137,16 @@ def _experts(ranks: int, keys: Keys) -> Verdict:
     return carried({"backend.expert_parallel": max(1, ranks // split)})
 
 
+def _critic_schedule(style: str, keys: Keys) -> Verdict:
+    """Etude's multiplies the policy's schedule, and ends at 0."""
+    if style == "constant":
+        return SHARED
+    own = {name: keys.get(f"critic.lr_sched.{name}") for name in ("min_lr", "lr_decay_iters")}
+    if style != "linear" or own["min_lr"] or not own["lr_decay_iters"]:
+        return lost("algorithm.critic_decay_steps takes the rate linearly to 0")
+    return carried({"algorithm.critic_decay_steps": own["lr_decay_iters"]})
+
+
 def _as_for_the_actor(key: str) -> Rule:
     why = "the critic's optimiser has the policy's settings"
     return lambda value, keys: SHARED if value == keys[f"actor.optim.{key}"] else lost(why)
@@ -263,8 +273,9 @@ REASONING = Part(
         "actor.lr_sched.{lr_decay_iters,lr_warmup_init,max_lr,min_lr} actor.optim.min_lr": UNUSED,
         "critic.optim.lr": to("algorithm.critic_lr"),
         **{f"critic.optim.{key}": _as_for_the_actor(key) for key in _ADAM},
-        "critic.lr_sched.lr_decay_style": only("constant", why="both have one schedule"),
-        "critic.lr_sched.lr_warmup_{fraction,iters}": only(0, why="both have one schedule"),
+        "critic.lr_sched.lr_decay_style": _critic_schedule,
+        "critic.lr_sched.{start,end}_weight_decay": _as_for_the_actor("weight_decay"),
+        "critic.lr_sched.lr_warmup_{fraction,iters}": only(0, why="both have one warm-up"),
         "critic.lr_sched.* critic.optim.{min_lr,optimizer}": SHARED,
         "critic.{seed,training_backend,model.precision,model.*_parallel_size}": SYSTEM,
     },

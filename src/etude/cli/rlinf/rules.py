@@ -4,6 +4,7 @@ A table maps patterns of keys to rules. In a pattern, spaces part alternatives, 
 word and `*` is anything. The first pattern that fits a key decides, and a key without one is lost.
 """
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -80,7 +81,7 @@ def when(holds: Callable[[Keys], Any], rule: Rule, otherwise: Rule = UNUSED) -> 
 
 
 def judge(key: str, keys: Keys, parts: list[Part]) -> Verdict:
-    rules = (rule for part in parts for p, rule in part.table.items() if re.match(_regex(p), key))
+    rules = (rule for part in parts for p, rule in part.table.items() if _regex(p).match(key))
     try:
         return _apply(next(rules, lost("Etude has no such setting")), keys[key], keys)
     except KeyError as error:
@@ -97,6 +98,7 @@ def _apply(rule: Rule, value: Any, keys: Keys) -> Verdict:
     return rule(value, keys)
 
 
-def _regex(pattern: str) -> str:
+@functools.cache
+def _regex(pattern: str) -> re.Pattern[str]:
     signs = {".": r"\.", "*": ".*", "{": "(", "}": ")", ",": "|", " ": "|"}
-    return f"({pattern.translate(str.maketrans(signs))})$"
+    return re.compile(f"({pattern.translate(str.maketrans(signs))})$")

@@ -28,13 +28,11 @@ _METAWORLD = {
     "metaworld_45_ind": "metaworld/" + ",".join(t for t in SUITES["MT50"] if t not in _ML45_TEST),
     "metaworld_45_ood": "metaworld/" + ",".join(_ML45_TEST),
 }
-# RLinf registers these itself. Each stands beside the nearest that ManiSkill has.
-_OWN_TASKS = {
-    "PutOnPlateInScene25": "PutCarrotOnPlateInScene-v1",
-    "PandaPutOnPlateInScene25": "PutCarrotOnPlateInScene-v1",
-    "PutCarrotOnPlateInScene-v2": "PutCarrotOnPlateInScene-v1",
-    "PickCube3View": "PickCube-v1",
-}
+_OWN_TASKS = (  # how the ids begin that RLinf registers itself
+    *("PutOnPlateInScene25", "PandaPutOnPlateInScene25", "PutCarrotOnPlateInScene-v2"),
+    "PickCube3View",
+)
+_STAGES = {"is_src_obj_grasped": 0.1, "consecutive_grasp": 0.1, "success_and_is_src_obj_grasped": 1}
 
 
 def _square(width: str) -> Rule:
@@ -46,10 +44,12 @@ def _square(width: str) -> Rule:
 
 
 def _maniskill_task(name: str, _: Keys) -> Verdict:
-    for start, nearest in _OWN_TASKS.items():
-        if name.startswith(start):
-            return lost("the task is RLinf's own", {"env.id": f"maniskill/{nearest}"})
-    return carried({"env.id": f"maniskill/{name}"})
+    if not name.startswith(_OWN_TASKS):
+        return carried({"env.id": f"maniskill/{name}"})
+    return carried(
+        {"env.id": f"maniskill/rlinf.envs.maniskill:{name}"},
+        "the task is RLinf's own: set env.python to the Python that has RLinf and its assets",
+    )
 
 
 def _maniskill_cameras(mode: str, keys: Keys) -> Verdict:
@@ -57,17 +57,22 @@ def _maniskill_cameras(mode: str, keys: Keys) -> Verdict:
         return carried({"env.kwargs.cameras": []})
     if keys.get(f"{_ENV}.wrap_obs_mode", "default") != "default":
         return lost("name the task's cameras in env.kwargs.cameras")
-    return carried({"env.kwargs.cameras": ["3rd_view_camera"]})
+    return carried({"env.kwargs.cameras": ["3rd_view_camera"], "env.kwargs.joints_only": True})
 
 
 def _maniskill_reward(mode: str, _: Keys) -> Verdict:
-    if mode == "only_success":
-        return carried({"env.sparse": True})
-    return SHARED if mode == "raw" else lost("Etude has no reward for each stage of a grasp")
+    if mode == "raw":
+        return SHARED
+    return carried({"env.kwargs.pay": {"success": 1} if mode == "only_success" else _STAGES})
 
 
-def _is_bridge(keys: Keys) -> bool:
-    return "InScene" in keys[f"{_INIT}.id"]
+def _option(name: str) -> Rule:
+    """RLinf hands these to the task's class as they are."""
+    return to(f"env.kwargs.options.{name}")
+
+
+def _success_pays(amount: float, _: Keys) -> Verdict:
+    return SHARED if amount == 1 else carried({"algorithm.reward_scale": amount})
 
 
 def _sees(keys: Keys) -> bool:
@@ -78,11 +83,12 @@ _PAID_FOR_SUCCESS = {
     # An episode ends at its success, so the change of the reward is the reward.
     f"{_ENV}.use_rel_reward": UNUSED,
     # GRPO's advantages are the same at any scale.
-    f"{_ENV}.reward_coef": when(has_critic, only(1, why="a success pays 1"), SHARED),
+    f"{_ENV}.reward_coef": when(has_critic, _success_pays, SHARED),
     f"{_INIT}.camera_heights": _square(f"{_INIT}.camera_widths"),
     f"{_INIT}.camera_widths": SHARED,
 }
-_OWN_RATES = "the task's own rates hold"
+_OPTIONS = ["obj_set", "use_multiple_plates", "use_sparse_reward"]
+_OPTIONS += ["sim_config.sim_freq", "sim_config.control_freq"]
 
 SIMULATORS = {
     "libero": Part(
@@ -111,10 +117,7 @@ SIMULATORS = {
         {
             f"{_ENV}.{{env_type,wrap_obs_mode}}": SHARED,
             f"{_ENV}.reward_mode": _maniskill_reward,
-            f"{_ENV}.use_rel_reward": when(
-                lambda keys: keys[f"{_ENV}.reward_mode"] != "only_success",
-                only(False, why="Etude pays the reward, and not its change"),
-            ),
+            f"{_ENV}.use_rel_reward": to("env.kwargs.pay_change"),
             f"{_ENV}.ignore_terminations": to("env.kwargs.ignore_terminations"),
             f"{_ENV}.use_full_state": when(_sees, only(False, why="cameras hide such state")),
             f"{_INIT}.id": _maniskill_task,
@@ -125,17 +128,10 @@ SIMULATORS = {
             f"{_INIT}.reward_mode": to("env.kwargs.reward"),
             f"{_INIT}.robot_uids": to("env.kwargs.robot"),
             f"{_INIT}.sim_backend": choice("env.kwargs.backend", {"cpu": "cpu", "gpu": "gpu"}),
-            f"{_INIT}.sim_config.sim_freq": when(
-                _is_bridge, only(500, why=_OWN_RATES), only(100, why=_OWN_RATES)
-            ),
-            f"{_INIT}.sim_config.control_freq": when(
-                _is_bridge, only(5, why=_OWN_RATES), only(20, why=_OWN_RATES)
-            ),
+            **{f"{_INIT}.{name}": _option(name) for name in _OPTIONS},
             f"{_INIT}.sensor_configs.height": _square(f"{_INIT}.sensor_configs.width"),
             f"{_INIT}.sensor_configs.shader_pack": when(
-                lambda keys: _sees(keys) and not _is_bridge(keys),
-                only("minimal", why="the task's own shader draws"),
-                STATED,
+                _sees, _option("sensor_configs.shader_pack")
             ),
             f"{_INIT}.{{sensor_configs.width,max_episode_steps,num_envs}}": SHARED,
             f"{_INIT}.{{render_mode,human_render_camera_configs.*}}": SYSTEM,
