@@ -33,7 +33,7 @@ class ImaginedFactory(SceneFactory):
     """The model is opened once, and all slots of this process share it."""
 
     def __init__(self, config: SceneConfig) -> None:
-        from etude.run.load import load
+        from etude.run.reopen import policy_of  # it builds a task, which may build this
 
         self.config, self.id, keys = config, IMAGINED, config.world
         self._gym = self._own = None
@@ -50,7 +50,7 @@ class ImaginedFactory(SceneFactory):
         seen = {key: data[key] for key in shaping if key in data}
         recordings = Recordings(RecordingsConfig(path=keys.data, held_out=keys.held_out, **seen))
         if stored:
-            model: Any = load(keys.model, device=keys.device)
+            model: Any = policy_of(stored, keys.device)
         else:
             model = _published(keys.model, recordings.embodiment, keys.device)
         if not isinstance(model, WorldModel):

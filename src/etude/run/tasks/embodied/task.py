@@ -213,12 +213,12 @@ class EmbodiedTask(Task):
         return policy
 
     def open_model(self, name: str | None, key: str) -> EmbodiedPolicy:
-        from etude.run.load import load
+        from etude.run.reopen import policy_of
 
         if name is None:
             raise InputError(f"{key} is not set. Name a run of a policy with the same token head.")
-        lineage.describe(require_stored(name, key))
-        other: Any = load(name, device="cpu")
+        lineage.describe(stored := require_stored(name, key))
+        other: EmbodiedPolicy = policy_of(stored, "cpu")
         lineage.require_same_tokens(self.policy, other, f"{key}={name}")
         return other
 
