@@ -63,6 +63,11 @@ def test_shared_memory_and_a_socket_give_what_this_process_does(toy, monkeypatch
         guest.listen("0.0.0.0:0")
 
 
+def test_a_server_without_a_token_imports_no_module_that_a_client_names(toy):
+    with listening(toy) as url, pytest.raises(InputError, match="know its token"):
+        scenes("maniskill/mine:Task-v0", keys={"url": url}).__enter__()
+
+
 @pytest.mark.sims
 def test_python_38_with_numpy_alone_is_enough(toy):
     subprocess.run([os.environ.get("PYTHON38", "python3.8"), "-m", "venv", "old"], check=True)

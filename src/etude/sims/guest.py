@@ -47,6 +47,11 @@ def serve(wire: Wire, token: str) -> None:
 
     def begin() -> Any:
         _admit(hello, token)
+        if ":" in hello["id"] and not token and wire.connection.family != socket.AF_UNIX:
+            raise SimError(
+                f"env.id={hello['id']} names a module, which a server imports only for those who "
+                f"know its token. Put one in {TOKEN_VARIABLE}, on both sides."
+            )
         opened.append(open_simulator(hello["id"], hello["count"], hello["options"]))
         return vars(opened[0].facts)
 
