@@ -77,3 +77,18 @@ def test_where_nothing_can_render_it_says_what_to_install_and_succeeds(monkeypat
     drawn = Path("run/episode.gif").exists()  # macOS draws without EGL
     assert result.finished and drawn != ("apt install libegl1" in capsys.readouterr().err)
     assert not drawn or os.uname().sysname == "Darwin"
+
+
+@pytest.mark.parametrize(
+    "env_id", ["CartPole-v1", "Hopper-v5", "metaworld/reach-v3", "MiniGrid-Empty-5x5-v0"]
+)
+def test_stepping_directly_gives_what_envpools_own_step_does(env_id):
+    own, other = (pool.make_pool(env_id, [1, 2], 1, max_episode_steps=30) for _ in range(2))
+    step, ends = pool.stepping(other), 0
+    own.reset(), other.reset(), own.action_space.seed(0)
+    for _ in range(40):
+        actions = np.array([own.action_space.sample() for _ in range(2)])
+        *expected, info = own.step(actions)
+        np.testing.assert_equal(list(step(actions)), [*expected, pool.success_of(info)])
+        ends += np.sum(expected[2] | expected[3])
+    assert ends > 1

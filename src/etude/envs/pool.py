@@ -4,7 +4,8 @@ import importlib.util
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from gymnasium import spaces
 from etude.core.errors import InputError, first_line, require, suggest
 from etude.core.tree import tree_map
 from etude.envs.base import (
+    SUCCESS_KEYS,
     Benchmark,
     Envs,
     EpisodeSeeds,
@@ -96,6 +98,32 @@ def make_pool(env_id: str, seeds: list[int], threads: int, **options: Any) -> An
     return pool
 
 
+def stepping(pool: Any) -> Callable[[np.ndarray], StepResult]:
+    """Return what steps every environment of a pool, and reports only their success.
+
+    It passes by EnvPool's Python where it can, during which the simulator's threads stand idle.
+    """
+    names, specs, ids = list(pool._state_keys), pool.spec.action_array_spec, pool.all_env_ids
+
+    def usual(actions: np.ndarray) -> StepResult:
+        obs, reward, terminated, truncated, info = pool.step(actions)
+        return obs, reward, terminated, truncated, success_of(info)
+
+    if "obs" not in names or list(specs) != ["env_id", "players.env_id", "action"]:
+        return usual
+    wanted = itemgetter(*map(names.index, ("obs", "reward", "done", "trunc")))
+    reported = [(key, names.index(f"info:{key}")) for key in SUCCESS_KEYS if f"info:{key}" in names]
+    shape, dtype = (len(ids), *pool.action_space.shape), specs["action"].dtype
+
+    def direct(actions: np.ndarray) -> StepResult:
+        pool._send([ids, ids, actions.astype(dtype, order="C").reshape(shape)])
+        obs, reward, done, truncated = wanted(state := pool._recv())
+        info = success_of({key: state[at] for key, at in reported}) if reported else {}
+        return obs, reward, done > truncated, truncated, info
+
+    return direct
+
+
 class PoolEnvs(Envs):
     """EnvPool with same-step autoreset.
 
@@ -120,7 +148,7 @@ class PoolEnvs(Envs):
             self.options = {"thread_affinity_offset": 0} | options
         self.num_envs = count
         self._episodes = np.zeros(count, np.int64)
-        self._pools: dict[int, Any] = {}
+        self._pools: dict[int, tuple[Any, Callable[[np.ndarray], StepResult]]] = {}
         self._unused = True
         pool = self._pool(0)
         action = pool.action_space
@@ -131,8 +159,9 @@ class PoolEnvs(Envs):
     def _pool(self, number: int) -> Any:
         if number not in self._pools:
             seeds = [self.seeds(env, number) for env in range(self.num_envs)]
-            self._pools[number] = make_pool(self.env_id, seeds, self.threads, **self.options)
-        return self._pools[number]
+            pool = make_pool(self.env_id, seeds, self.threads, **self.options)
+            self._pools[number] = pool, stepping(pool)
+        return self._pools[number][0]
 
     def _by_pool(self, rows: np.ndarray) -> list[tuple[Any, np.ndarray]]:
         numbers = self._episodes[rows] // self.span
@@ -173,16 +202,15 @@ class PoolEnvs(Envs):
 
     def step(self, actions: np.ndarray) -> StepResult:
         if len(self._pools) == 1:
-            (pool,) = self._pools.values()
-            obs, reward, terminated, truncated, info = pool.step(actions)
-            info = success_of(info)
+            ((_, step),) = self._pools.values()
+            obs, reward, terminated, truncated, info = step(actions)
         else:
             obs, reward, terminated, truncated, info = self._step(np.arange(self.num_envs), actions)
         if self.sparse:
             won = require_success(info)
             reward, terminated = won.astype(reward.dtype), terminated | won
         done = terminated | truncated
-        if done.any():
+        if np.count_nonzero(done):
             info["final_obs"] = final_observations(obs, done)
             self._episodes += done
             self._reset(np.flatnonzero(done), obs)

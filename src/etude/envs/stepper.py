@@ -48,6 +48,8 @@ class Stepper:
         self.seeds, self.arrays = seeds, arrays
         self.episodes = dict.fromkeys(rows, 0)
         self._obs, self._final = list(walk(arrays["obs"])), list(walk(arrays["final_obs"]))
+        # One number goes through a memoryview in half the time that NumPy takes.
+        self._numbers = [arrays[name].data for name in ("reward", "terminated", "truncated")]
         self._reports_success = False
         self._step_checked = False
 
@@ -66,11 +68,8 @@ class Stepper:
         """Take `arrays["action"]`. Return whether an episode ended, and if success is reported."""
         arrays, ended = self.arrays, False
         actions = _one_by_one(arrays["action"].copy())  # an environment may keep or change its own
-        rewards, terminations, truncations = (
-            arrays["reward"],
-            arrays["terminated"],
-            arrays["truncated"],
-        )
+        rewards, terminations, truncations = self._numbers
+        whole = arrays["obs"] if isinstance(arrays["obs"], np.ndarray) else None
         for row, env in self.envs.items():
             result = env.step(actions[row])
             if not self._step_checked:
@@ -87,7 +86,10 @@ class Stepper:
                 _write(self._final, row, obs)
                 self.episodes[row] += 1
                 obs = self._reset(row)
-            _write(self._obs, row, obs)
+            if whole is None:
+                _write(self._obs, row, obs)
+            else:
+                whole[row] = obs
         return ended, self._reports_success
 
     def close(self) -> None:

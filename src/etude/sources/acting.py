@@ -90,8 +90,8 @@ class Acting:
 
 
 def is_finite(array: np.ndarray) -> bool:
-    """A sum is the quickest test, and one that overflows is only checked again."""
-    return math.isfinite(np.add.reduce(array, None)) or bool(np.isfinite(array).all())
+    """A sum of squares is the quickest test, and one that overflows is only checked again."""
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
 def require_finite(where: str, envs: np.ndarray | None = None, **named: Any) -> None:
