@@ -249,3 +249,8 @@ def main() -> None:
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        from etude.core.tracebacks import from_own_code
+
+        error.__traceback__ = from_own_code(error)
+        raise

@@ -4,7 +4,6 @@ import gc
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ import ray
 from etude.core import registry, timeline
 from etude.core.disk import is_full
 from etude.core.errors import EtudeError
+from etude.core.tracebacks import formatted
 
 if TYPE_CHECKING:
     from etude.cluster.brief import Brief
@@ -79,7 +79,7 @@ class Seat:
         if isinstance(error, EtudeError) and type(error).__module__.startswith("etude."):
             located = type(error)(f"{str(error).rstrip()} (In {self}.)")
         else:
-            located = WorkerFailed(f"{self} raised:\n{''.join(traceback.format_exception(error))}")
+            located = WorkerFailed(f"{self} raised:\n{formatted(error)}")
         located.worker = str(self)  # type: ignore[attr-defined]
         return Failure(located)
 

@@ -46,8 +46,9 @@ def first_line(error: BaseException) -> str:
 
 
 def install_hint(extra: str) -> str:
-    """Return how to install an extra. Etude is installed from its source, not by name."""
-    return f"Install it with `pip install '.[{extra}]'` in Etude's source folder."
+    from etude.core.extras import install_command  # which would slow `etude --help`
+
+    return f"Install the extra `{extra}` with `{install_command(extra)}`."
 
 
 def require(module: str, extra: str) -> ModuleType:

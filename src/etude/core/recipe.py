@@ -169,8 +169,18 @@ def _locate(name: str, beside: Path) -> Path:
     known, path = shipped(), beside / Path(name).expanduser()
     if name in known:
         return known[name]
+    if path.suffix == ".py":
+        raise InputError(
+            f"{name} is code, not a recipe. Name what is in it by a key, as in `etude train ppo "
+            f"env.id={path.stem}:Class`, or with algorithm.name or reward.name."
+        )
     if path.is_file():
         return path
+    if re.match(r"[\w.]+=", name):
+        raise InputError(
+            f"A recipe comes before {name}, as in `etude train ppo KEY=VALUE` or `etude collect "
+            "collect KEY=VALUE`. `etude recipes` lists them."
+        )
     if (path / "config.yaml").is_file():
         raise InputError(f"{path} is a folder. Its recipe is {path / 'config.yaml'}.")
     raise InputError(f"'{name}' is neither a shipped recipe nor a file. {suggest(name, known)}")

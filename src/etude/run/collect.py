@@ -150,6 +150,11 @@ def _record(job: Job, player: Any, driver: Stepping, writer: Writer, started: fl
     recipe, config, notes = job.recipe, job.recipe.collect, dict(writer.notes)
     tasks, said = job.task.factory.world.tasks, time.monotonic()  # type: ignore[attr-defined]
     deadline = Deadline(recipe.train.max_time and seconds(recipe.train.max_time), started)
+    if recipe.log.progress and writer.episodes < config.episodes:
+        say(
+            f"Recording episodes {writer.episodes + 1} to {config.episodes} in {recipe.out}. Each "
+            "is saved as it ends, and the same command goes on."
+        )
     while writer.episodes < config.episodes:
         seed = seeds.episode_seed(player.key, "train", 0, notes["attempts"])
         task = writer.episodes % len(tasks)

@@ -109,6 +109,7 @@ class Session:
             elsewhere = found[0].parent.absolute() != self.checkpoints.folder.absolute()
             history = self._restore(*found, branches=fresh or elsewhere)
         elif recipe.eval.episodes:
+            self.say("Evaluating before training, which eval.episodes=0 skips.")
             scores = self.trainer.evaluate("test")
             self.record["before"] = {"eval": scores.summary(), "samples": scores.samples}
             completions = scores.completions
@@ -266,8 +267,10 @@ class Session:
         """Write the model, its score and the things to look at. Return the summary."""
         self.trainer.save_model(self.folder / "model", self.card())
         summary, folder = self._summary(), self.folder
-        scores = self.trainer.evaluate("test") if self.job.recipe.eval.episodes else None
-        if scores:
+        scores = None
+        if self.job.recipe.eval.episodes:
+            self.say("Evaluating the trained policy.")
+            scores = self.trainer.evaluate("test")
             summary["eval"] = scores.summary()
         store.write_json(folder / "summary.json", summary)
         written: list[Path | None] = [
