@@ -98,8 +98,7 @@ class Job:
             sections["algorithm"] = _config_class(
                 self.algorithm_class, task_class.AlgorithmConfig, "algorithm"
             )
-        typed: Any = {name: (cls, ...) for name, cls in sections.items()}
-        self.Recipe = create_model("Recipe", __base__=task_class.Recipe, **typed)
+        self.Recipe = _recipe_class(task_class.Recipe, **sections)
         self.text_keys = text_keys(self.Recipe)
         settings = draft.resolve(self.text_keys)
         if not learns:
@@ -264,6 +263,13 @@ class Job:
             raise explained from error
         finally:
             torch.set_num_threads(threads)
+
+
+def _recipe_class(base: type[Config], **sections: type[Config]) -> Any:
+    typed: Any = {name: (cls, ...) for name, cls in sections.items()}
+    # It has no source, and pydantic would look through every imported module for its docstrings.
+    options = {"use_attribute_docstrings": False}
+    return create_model("Recipe", __base__=base, __cls_kwargs__=options, **typed)
 
 
 def _with_key(config: Any, key: str, value: Any) -> Any:
