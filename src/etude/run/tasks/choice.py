@@ -2,7 +2,13 @@
 
 from pathlib import Path
 
+from etude.algorithms.cfg import Cfg
+from etude.algorithms.classifier import Classifier
+from etude.algorithms.generation import GenerationAlgorithm
 from etude.algorithms.off_policy import OffPolicy
+from etude.algorithms.recap import Recap
+from etude.algorithms.rlt import RlToken
+from etude.algorithms.steam import Steam
 from etude.core import registry
 from etude.core.errors import InputError, require
 from etude.core.interfaces import Algorithm
@@ -13,9 +19,14 @@ from etude.run.tasks.embodied import lineage
 from etude.run.tasks.generation import generates
 
 _EMBODIED = {
-    "algorithm.name": ("algorithm", ("sft", "dagger", "hg-dagger", "classifier")),
+    "algorithm.name": (
+        "algorithm",
+        ("sft", "dagger", "hg-dagger", "classifier", "recap", "steam", "cfg"),
+    ),
     "env.id": ("env", ("tabletop", "world")),
 }
+# These train what acts in an environment, or what rates that.
+_NEED_A_BODY = (OffPolicy, RlToken, Recap, Steam, Cfg, Classifier)
 
 
 def _fine_tunes_text(draft: Draft) -> bool:
@@ -64,7 +75,23 @@ def _is_embodied(draft: Draft, section: str) -> bool:
     return False
 
 
+def _require_one_task(draft: Draft, algorithm: type[Algorithm]) -> None:
+    """Refuse an algorithm and a built-in policy that each call for another kind of task."""
+    policy = draft.lookup("policy.name")
+    bodiless = ("lm", "diffusion", *registry.built_in("model", "etude.policies.worlds"))
+    if policy in registry.built_in("model", "etude") and (
+        (issubclass(algorithm, _NEED_A_BODY) and policy in bodiless)
+        or (issubclass(algorithm, GenerationAlgorithm) and policy != "diffusion")
+    ):
+        raise InputError(
+            f"algorithm.name={draft.lookup('algorithm.name')} can't train policy.name={policy}. "
+            "Choose another of either; `etude recipes` lists what goes together."
+        )
+
+
 def task_class(draft: Draft, algorithm: type[Algorithm] | None = None) -> type[Task]:
+    if algorithm is not None:
+        _require_one_task(draft, algorithm)
     name = draft.lookup("env.id")
     if name == "robot" and not registry.is_registered("env", name):
         from etude.run.tasks.robot import on_a_robot

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from etude.core import partition, seeds, store
+from etude.core import partition, registry, seeds, store
 from etude.core.console import say
 from etude.core.errors import DamagedError, InputError
 from etude.core.interfaces import AlgorithmConfig, RolloutConfig
@@ -24,6 +24,7 @@ from etude.envs.base import Envs, EpisodeSeeds
 from etude.envs.factory import EnvConfig, EnvFactory, EnvFacts
 from etude.envs.render import write_gif
 from etude.envs.threaded import ThreadedEnvs
+from etude.policies.actors import ActorConfig
 from etude.policies.control import ControlPolicy, NetworkConfig
 from etude.policies.recurrent import RecurrentPolicy
 from etude.run.settings import Recipe, StagesConfig
@@ -60,6 +61,17 @@ class ControlTask(Task):
     factory: Any
     """An `EnvFactory`, one that stands in for it, or only its facts."""
     _model: Stored | None = None
+
+    def require_coherent(self) -> None:
+        policy, name = self.recipe.policy, self.recipe.algorithm.name
+        learns = isinstance(self.recipe.algorithm, RolloutConfig)
+        ours = name in registry.built_in("algorithm", "etude")
+        ours &= policy.name in registry.built_in("model", "etude")
+        if learns and ours and isinstance(policy, ActorConfig):
+            raise InputError(
+                f"algorithm.name={name} needs a critic, and policy.name={policy.name} has none, "
+                "as it is for off-policy algorithms. Leave policy.name unset."
+            )
 
     def open(self) -> dict[str, Any]:
         self.factory = self._factory()
