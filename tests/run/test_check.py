@@ -1,4 +1,7 @@
+import json
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from support.language import save_tiny_model
 from support.runs import cli, words
 
 import etude
+from etude.run.checks import control
 
 
 def problems(recipe, settings=None, **objects):
@@ -110,3 +114,28 @@ def test_the_memory_estimate_follows_the_keys_that_save_memory(grpo, tmp_path):
     usual = activations({})
     assert activations({"backend.micro_batch_size": 2}) < usual / 2
     assert activations({"backend.activation_checkpointing": True}) < usual / 2
+
+
+def test_a_slow_start_leaves_the_random_steps_their_time(monkeypatch):
+    class Slow(Target):
+        def reset(self, **options):
+            late[0] += 10 * (options.get("seed") == 0)
+            return super().reset(**options)
+
+    late = [0]
+    monkeypatch.setattr(control, "time", SimpleNamespace(monotonic=lambda: late[0]))
+    assert not problems("ppo", env=Slow)
+
+
+def test_a_backend_that_training_would_refuse_is_refused():
+    with pytest.raises(etude.InputError, match="statistics of a whole minibatch"):
+        etude.check("crossq-pendulum", {"backend.name": "ddp"})
+
+
+def test_the_stages_that_need_no_other_are_checked_in_full():
+    broken = {"name": "first", "extends": "ppo", "env.id": "support.envs:Target"}
+    later = {"name": "second", "extends": "ppo", "policy.model": "${stages.first}"}
+    Path("r.yaml").write_text(json.dumps({"stages": [broken, later]}))
+    found = {f.name: f.status for f in etude.check("r.yaml", {"env.kwargs.fault": "constant"})}
+    assert (found["rewards"], found["stage second"]) == ("problem", "note")
+    assert os.listdir() == ["r.yaml"]

@@ -94,9 +94,10 @@ def check_environment(factory: EnvFactory, taught: bool = False) -> Iterator[Fin
     )
 
     layout, outside = space_tree(factory.observation_space), None
-    rewards, returns, total, stop = [], [], 0.0, time.monotonic() + _SECONDS
+    rewards, returns, total, stop = [], [], 0.0, 0.0
     with contextlib.closing(_random_steps(factory)) as steps:
         for seen, reward, done in steps:
+            stop = stop or time.monotonic() + _SECONDS  # a simulator may take longer to start
             for obs in seen:
                 outside = outside or _outside(layout, obs)
             rewards.append(float(reward[0]))

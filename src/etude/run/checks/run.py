@@ -15,10 +15,10 @@ from etude.core.errors import NonFiniteError
 from etude.core.interfaces import GroupConfig
 from etude.core.recipe import read_recipe
 from etude.run.checks import control, embodied, generation, language, learning, replay
-from etude.run.checks.finding import Finding
+from etude.run.checks.finding import Finding, conformance_findings
 from etude.run.job import Job
 from etude.run.stage_plan import has_stages
-from etude.run.stages import Stages
+from etude.run.stages import Stages, job_of
 
 _GROUPS, _ROLLOUT_STEPS = 8, 128
 
@@ -42,16 +42,35 @@ def findings(
     recipe: str | Path, overrides: Mapping[str, Any] | None, given: dict[str, Any]
 ) -> Iterator[Finding]:
     draft = read_recipe(recipe, overrides)
-    if has_stages(draft):
-        names = [stage.name for stage in Stages(draft, given, time.monotonic()).stages]
-        yield Finding(
-            "stages",
-            "note",
-            f"The keys of {', '.join(names)} are valid. A stage needs what the earlier ones write, "
-            "so check it once it has begun, as RUN/stages/NAME/config.yaml.",
-        )
+    if not has_stages(draft):
+        yield from _of_training(Job(draft, given))
         return
-    job = Job(draft, given)
+    for stage in Stages(draft, given, time.monotonic()).stages:
+        name = f"stage {stage.name}"
+        if stage.references() or stage.job not in ("train", "collect"):
+            later = f"Once it has begun, check RUN/stages/{stage.name}/config.yaml."
+            advice = f" It needs an earlier stage. {later}" if stage.job == "train" else ""
+            yield Finding(name, "note", f"Its keys are valid.{advice}")
+            continue
+        yield Finding(name, "ok", "Its keys are valid, and it needs no earlier stage.")
+        job = job_of(stage, Path("RUN"), given)
+        yield from _of_training(job) if stage.job == "train" else _of_recording(job)
+
+
+def _of_recording(job: Job) -> Iterator[Finding]:
+    task: Any = job.task
+    with job.running(placed=job.recipe.policy.model is not None):
+        if hasattr(job.recipe.env, "robot"):
+            from etude.run.checks import robot
+
+            yield from robot.examine(task.factory)
+        else:
+            yield from conformance_findings(task.factory.simulator)
+
+
+def _of_training(job: Job) -> Iterator[Finding]:
+    if not job.recipe.cluster.enabled:
+        job.require_backend_for(1)
     job.settle({"train.compile": False})
     with job.running():
         if hasattr(job.recipe, "serve"):
