@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from etude.sources.divisible import Divisible, Records, State
 from etude.sources.replayed import Replayed
 from etude.sources.robot.pilot import Orders, Pilot
 
-_LOOK_S, _RETRY_S, _MOST_RESTARTS = 0.1, 2.0, 3
+_LOOK_S, _LIST_S, _RETRY_S, _MOST_RESTARTS = 0.1, 10.0, 2.0, 3
 
 
 class _Crew:
@@ -120,6 +121,7 @@ class RobotSource(Divisible):
         """The number of the next episode of each spool, by its folder's mark."""
         self._records: Records = {}
         self._next_look = 0.0
+        self._next_listing: dict[int, float] = {}
 
     def _crew(self, robot: int) -> _Crew:
         if robot not in self._crews:
@@ -149,10 +151,15 @@ class RobotSource(Divisible):
 
     def _arrivals(self, robot: int) -> Iterator[dict[str, Any]]:
         spool = self._spool(robot)
-        if not (numbers := spool.numbers()):
+        if not spool.folder.is_dir():
             return
         first = self._taken.get(mark := spool.mark, 0)
-        for number in (number for number in numbers if number >= first):
+        numbers: Iterable[int] = itertools.takewhile(spool.__contains__, itertools.count(first))
+        # Only a listing gets past a missing episode, and it takes longer the more there are.
+        if time.monotonic() >= self._next_listing.get(robot, 0):
+            numbers = [number for number in spool.numbers() if number >= first]
+            self._next_listing[robot] = time.monotonic() + _LIST_S
+        for number in numbers:
             self._note((episode := spool.read(number))["steps"])
             self._taken[mark] = number + 1
             self._crew(robot).heard_from()
