@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(
-    r"^```(python|console|yaml|json)(?: title=\"(.+?)\")?\n(.*?)^```", re.MULTILINE | re.DOTALL
+    r"^```(python|console|yaml|json|csv)(?: title=\"(.+?)\")?\n(.*?)^```", re.MULTILINE | re.DOTALL
 )
 
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from etude.core.batch import Batch, num_rows
 from etude.core.config import Config
+from etude.core.errors import InputError
 
 Outputs = dict[str, Tensor]
 
@@ -270,7 +271,7 @@ class Algorithm:
 
         The backend takes the mean under `minibatch["weight"]`.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, minibatch).")
+        raise InputError(f"{type(self).__name__} must define loss(outputs, minibatch).")
 
 
 class EagerAlgorithm(Algorithm):
@@ -282,4 +283,4 @@ class EagerAlgorithm(Algorithm):
 
     def update(self, batch: Batch, ctx: Context) -> Mapping[str, Tensor | float] | None:
         """Learn from a prepared batch, whose `lr` is the scheduled rate. Return any metrics."""
-        raise NotImplementedError(f"{type(self).__name__} must define update(batch, ctx).")
+        raise InputError(f"{type(self).__name__} must define update(batch, ctx).")
