@@ -82,7 +82,12 @@ def test_a_data_set_is_read_whole_and_grows(expected):
     assert data.embodiment.cameras == {"top": [16, 16]}
     keys = {"data.path": "staged/stages/demos", "data.held_out": 0, "eval.episodes": 0}
     frames = read("staged/summary.json")["stages"]["demos"]["frames"]
-    assert etude.train("sft", keys | {"train.epochs": 1}).summary["steps"] == frames
+    assert (
+        etude.train("sft", keys | {"train.epochs": 1, "algorithm.minibatch_size": 2}).summary[
+            "steps"
+        ]
+        == frames
+    )
     more = etude.collect("staged/stages/demos/config.yaml", {"collect.episodes": 3}).summary
     assert more["episodes"] == more["successes"] == 3
 
