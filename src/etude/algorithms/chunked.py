@@ -10,8 +10,8 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from etude.algorithms.advantages import all_equal_in_group, discounted_sum
-from etude.algorithms.grpo import ComparingConfig
+from etude.algorithms.advantages import discounted_sum
+from etude.algorithms.grpo import ComparingConfig, equal_groups, may_skip, without_advantage
 from etude.algorithms.losses import as_terms, corrected, decoupled, kl_estimate
 from etude.algorithms.ppo import PPO
 from etude.algorithms.tokens import Anchored
@@ -23,9 +23,14 @@ from etude.core.interfaces import Context, Outputs, Update
 Level = Literal["chunk", "action", "dimension"]
 
 
-class ChunkSettings(Config):
+class LevelSettings(Config):
+    """The settings of an algorithm that knows chunks."""
+
     logprob_level: Level = "action"
     """What has a probability ratio of its own: a chunk, each action, or each dimension."""
+
+
+class ChunkSettings(LevelSettings):
     demo_coef: float = Field(0.0, ge=0)
     """Weight of the imitation loss on the demonstrations of data.path."""
 
@@ -51,11 +56,16 @@ def leveled(batch: Batch, config: Any, ctx: Context) -> Batch:
     return batch
 
 
+def episode_of(batch: Batch) -> Tensor:
+    """Return [B], the number of each row's episode."""
+    last: Tensor = batch["last"]
+    return last.cumsum(0) - last.long()
+
+
 def by_episode(batch: Batch) -> Tensor:
     """Return the weights with which each episode counts the same, however long it is."""
-    weight, last = batch["weight"], batch["last"]
-    episode = last.cumsum(0) - last.long()
-    entries = (weight > 0).reshape(len(last), -1).sum(1).float()
+    weight, episode = batch["weight"], episode_of(batch)
+    entries = (weight > 0).reshape(len(episode), -1).sum(1).float()
     sizes = torch.zeros_like(entries).index_add_(0, episode, entries).clamp(min=1)
     return weight / per_row(sizes[episode], weight)
 
@@ -128,33 +138,41 @@ class ChunkPPO(PPO):
         return {"policy": Update(self.loss, self.forward, part_scales=[critic])}
 
     def prepare(self, batch: Batch, ctx: Context) -> Batch:
+        config, by_action = self.config, self.config.reward_level == "action"
+        value = batch["value"] if by_action else batch["value"][:, 0]
+        steps = self._steps(batch, ctx)
+        steps["next_value"] = steps["next_value"].where(steps["last"], steps["value"].roll(-1))
+        advantage = self.advantage(steps, config)
+        if by_action:
+            advantage = torch.zeros_like(value).masked_scatter(batch["mask"], advantage)
+        batch |= {"advantage": advantage, "value": value, "return": advantage + value}
+        batch = leveled(batch, config, ctx)
+        if config.average == "sequence":
+            batch["weight"] = by_episode(batch)
+        return batch
+
+    def _steps(self, batch: Batch, ctx: Context) -> Batch:
+        """Return what the estimator takes for steps: the chunks, or their executed actions."""
         mask, gamma = batch["mask"], self.config.gamma
         rewards = self.config.reward_scale * batch["rewards"]
         times, length = torch.arange(mask.shape[1], device=mask.device), mask.sum(1)
-        discounted = (rewards * gamma**times).sum(1)
-        scale: Any = 1.0
-        if self.config.normalize_reward:
-            returns = ctx.models["policy"].returns
-            to_come = discounted_sum(discounted, ~batch["last"] * gamma**length)
-            returns.update(to_come, batch["weight"], ctx)
-            scale = returns.scale.clamp(max=100)  # all returns may be 0 at first
+        discounted, discount = (rewards * gamma**times).sum(1), gamma**length
+        scale = self._scale(discounted, discount, batch, ctx)
         steps = {key: batch[key] for key in ("last", "next_value")} | self._ends(batch)
         if self.config.reward_level == "chunk":
             value = batch["value"][:, 0]
-            steps |= {"reward": scale * discounted, "value": value, "discount": gamma**length}
-        else:  # a row for each action, of which a chunk's last one takes the chunk's flags
-            value, ends = batch["value"], times == length[:, None] - 1
-            steps = {key: (x[:, None] * ends)[mask] for key, x in steps.items()}
-            steps |= {"reward": scale * rewards[mask], "value": value[mask]}
-        steps["next_value"] = steps["next_value"].where(steps["last"], steps["value"].roll(-1))
-        advantage = self.advantage(steps, self.config)
-        if value.ndim == 2:
-            advantage = torch.zeros_like(value).masked_scatter(mask, advantage)
-        batch |= {"advantage": advantage, "value": value, "return": advantage + value}
-        batch = leveled(batch, self.config, ctx)
-        if self.config.average == "sequence":
-            batch["weight"] = by_episode(batch)
-        return batch
+            return steps | {"reward": scale * discounted, "value": value, "discount": discount}
+        ends = times == length[:, None] - 1  # a chunk's last action takes the chunk's flags
+        steps = {key: (x[:, None] * ends)[mask] for key, x in steps.items()}
+        return steps | {"reward": scale * rewards[mask], "value": batch["value"][mask]}
+
+    def _scale(self, reward: Tensor, discount: Tensor, batch: Batch, ctx: Context) -> Any:
+        """Return what `normalize_reward` multiplies by, after tracking these chunks' returns."""
+        if not self.config.normalize_reward:
+            return 1.0
+        returns = ctx.models["policy"].returns
+        returns.update(discounted_sum(reward, ~batch["last"] * discount), batch["weight"], ctx)
+        return returns.scale.clamp(max=100)  # all returns may be 0 at first
 
     def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
         minibatch = super().prepare_step(minibatch, ctx)
@@ -215,39 +233,41 @@ class ChunkGRPO(Anchored):
         self.advantage = registry.find("advantage", config.advantage, "algorithm.advantage")
 
     def prepare(self, batch: Batch, ctx: Context) -> Batch:
-        config, last = self.config, batch["last"]
-        episode = last.cumsum(0) - last.long()
+        config, last, episode = self.config, batch["last"], episode_of(batch)
         total = batch["reward"].new_zeros(int(last.sum())).index_add_(0, episode, batch["reward"])
         episodes = {"reward": total, "group": batch["group"][last]}
-        member = episodes["group"].unique(return_inverse=True)[1]
-        share = (member.bincount(batch["success"][last].double()) / member.bincount())[member]
-        kept = (share >= config.success_band[0]) & (share <= config.success_band[1])
-        equal, count = all_equal_in_group(episodes), ctx.sum(torch.ones_like(total))
-        ctx.log("equal_groups", ctx.sum(equal.float()) / count)
-        ctx.log("dropped_groups", ctx.sum((~kept).float()) / count)
-
+        equal = equal_groups(episodes, ctx)[episode]
+        kept = self._in_band(episodes["group"], batch["success"][last], ctx)[episode]
         batch["advantage"] = self.advantage(episodes, config)[episode]
-        if config.demo_coef:  # a dropped group's rows still carry their demonstrations
-            batch["advantage"], kept = batch["advantage"] * kept[episode], torch.ones_like(kept)
-        batch["weight"] = batch["weight"] * kept[episode]
-        batch = leveled(batch, config, ctx)
+        batch = leveled(self._keeping(kept, batch), config, ctx)
         if config.average == "sequence":
             batch["weight"] = by_episode(batch)
-        batch["skip"] = ~kept[episode]
         if config.kl_coef:
             reference = ctx.score("reference", batch)["logprob"]
             batch["reference_logprob"] = at_level(reference, batch["mask"], config.logprob_level)
-        elif config.skip_equal_groups and self._loss_is_only_the_surrogate():
-            idle = (batch["advantage"] == 0).reshape(len(last), -1).all(1)
-            batch["skip"] |= equal[episode] & idle
+        if may_skip(config) and self._loss_is_only_the_surrogate():
+            batch["skip"] |= equal & without_advantage(batch)
         return batch
+
+    def _in_band(self, group: Tensor, success: Tensor, ctx: Context) -> Tensor:
+        """Say of each episode whether its group's share of successes is in `success_band`."""
+        low, high = self.config.success_band
+        member = torch.unique(group, return_inverse=True)[1]
+        share = (member.bincount(success.double()) / member.bincount())[member]
+        kept: Tensor = (share >= low) & (share <= high)
+        ctx.log("dropped_groups", ctx.sum((~kept).float()) / ctx.sum(torch.ones_like(kept).float()))
+        return kept
+
+    def _keeping(self, kept: Tensor, batch: Batch) -> Batch:
+        if self.config.demo_coef:  # a dropped group's rows still carry their demonstrations
+            return batch | {"advantage": batch["advantage"] * kept, "skip": torch.zeros_like(kept)}
+        return batch | {"weight": batch["weight"] * kept, "skip": ~kept}
 
     def forward(self, models: Mapping[str, Any], minibatch: Batch) -> Outputs:
         return forward(models, minibatch, self.config)
 
     def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
-        config = self.config
-        terms = corrected(as_terms(self.policy_loss(outputs, minibatch, config)), minibatch)
+        config, terms = self.config, self._surrogate(outputs, minibatch)
         if config.kl_coef:
             reference, weight = minibatch["reference_logprob"], minibatch["weight"]
             kl = kl_estimate(outputs["logprob"], reference, weight)
@@ -255,5 +275,5 @@ class ChunkGRPO(Anchored):
         return _with_demos(terms, outputs, config) | {"entropy": outputs["entropy"]}
 
     def _loss_is_only_the_surrogate(self) -> bool:
-        plain = self.config.loss == "clipped" and type(self).loss is ChunkGRPO.loss
-        return plain and not self.config.demo_coef
+        added = self.config.kl_coef or self.config.demo_coef
+        return type(self).loss is ChunkGRPO.loss and not added

@@ -1,6 +1,11 @@
-"""Group Relative Policy Optimization (arXiv:2402.03300): a group's answers replace the critic."""
+"""Group Relative Policy Optimization (arXiv:2402.03300): a group's answers replace the critic.
+
+Here is the advantage, (reward - the group's mean) / its deviation. The clipped ratio, the KL term
+and the mean over each answer's tokens are those of `TokenAlgorithm`.
+"""
 
 from pydantic import field_validator
+from torch import Tensor
 
 from etude.algorithms.advantages import all_equal_in_group, whiten_tokens
 from etude.algorithms.tokens import Average, SurrogateConfig, TokenAlgorithm, TokenConfig
@@ -29,6 +34,24 @@ class ComparingConfig(SurrogateConfig):
         return size
 
 
+def equal_groups(samples: Batch, ctx: Context) -> Tensor:
+    """Return [B], true in the groups whose rewards are all equal, and log their share."""
+    equal = all_equal_in_group(samples)
+    ctx.log("equal_groups", ctx.sum(equal.float()) / ctx.sum(equal.new_ones(equal.shape)))
+    return equal
+
+
+def without_advantage(batch: Batch) -> Tensor:
+    advantage: Tensor = batch["advantage"]
+    return (advantage == 0).reshape(len(advantage), -1).all(1)
+
+
+def may_skip(config: ComparingConfig) -> bool:
+    """A user's loss may have a gradient where the advantage is zero, so nothing is skipped."""
+    built_in = config.loss in _SURROGATES and not registry.is_registered("loss", config.loss)
+    return config.skip_equal_groups and built_in
+
+
 class GRPO(TokenAlgorithm):
     class Config(TokenConfig, ComparingConfig):
         added_keys = (*TokenConfig.added_keys, "normalize_advantage")
@@ -49,15 +72,10 @@ class GRPO(TokenAlgorithm):
             weight = batch["weight"]
             spread = per_row(batch["advantage"], weight).expand_as(weight)
             batch["advantage"] = whiten_tokens(spread, weight, ctx)
-        equal = all_equal_in_group(batch)
-        ctx.log("equal_groups", ctx.sum(equal.float()) / ctx.sum(equal.new_ones(equal.shape)))
-        if self.config.skip_equal_groups and self._loss_is_only_the_surrogate():
-            batch["skip"] = equal & (batch["advantage"] == 0).reshape(len(equal), -1).all(1)
+        equal = equal_groups(batch, ctx)
+        if may_skip(self.config) and self._loss_is_only_the_surrogate():
+            batch["skip"] = equal & without_advantage(batch)
         return batch
 
     def _loss_is_only_the_surrogate(self) -> bool:
-        """A user's loss may have a gradient where the advantage is zero, so nothing is skipped."""
-        config = self.config
-        built_in = config.loss in _SURROGATES and not registry.is_registered("loss", config.loss)
-        has_kl = config.kl_coef and config.kl_in == "loss"
-        return built_in and not has_kl and type(self).loss is GRPO.loss
+        return type(self).loss is GRPO.loss and not self._has_kl_in("loss")

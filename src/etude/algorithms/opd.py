@@ -54,7 +54,7 @@ class OPD(Distilling, TokenAlgorithm):
 class ChunkOPD(Distilling):
     """For a policy whose chunks are action tokens. A group is episodes from one initial state."""
 
-    class Config(TeacherSettings, GroupConfig):
+    class Config(chunked.LevelSettings, TeacherSettings, GroupConfig):
         name: str = "opd"
         lr: float = Field(1e-4, ge=0)
         minibatch_size: int | None = Field(256, ge=1)

@@ -5,19 +5,13 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import Field, NonNegativeInt
 
-from etude.algorithms.losses import (
-    Estimator,
-    as_terms,
-    corrected,
-    decoupled,
-    kl_estimate,
-    log_ratio,
-)
+from etude.algorithms import token_options as options
+from etude.algorithms.losses import Estimator, as_terms, corrected, decoupled, kl_estimate
+from etude.algorithms.token_options import Average as Average
 from etude.core import registry
 from etude.core.batch import Batch, per_row
 from etude.core.interfaces import Algorithm, Context, GroupConfig, Model, Outputs, Policy
 
-Average = Literal["sequence", "token", "constant", "agent"]
 Place = Literal["loss", "reward"]
 
 
@@ -62,12 +56,6 @@ class TokenConfig(SurrogateConfig):
     """Over this many tokens before the limit, the reward falls by up to 1. auto is a fifth."""
 
 
-def by_agent(weight: torch.Tensor, speaker: torch.Tensor) -> torch.Tensor:
-    """Have each agent's tokens in an episode add up to 1 (WideSeek-R1, arXiv:2602.04634)."""
-    totals = weight.new_zeros(len(weight), int(speaker.max()) + 1).scatter_add_(1, speaker, weight)
-    return weight / totals.gather(1, speaker).clamp(min=1)
-
-
 class Anchored(Algorithm):
     """Keeps the starting model if there is a KL term."""
 
@@ -81,9 +69,18 @@ class Anchored(Algorithm):
             models["reference"] = Model(policy.reference(), "frozen")
         return models
 
+    def _surrogate(self, outputs: Outputs, minibatch: Batch) -> Outputs:
+        """The terms of `algorithm.loss`: by default, min(ratio × A, clipped ratio × A)."""
+        return corrected(as_terms(self.policy_loss(outputs, minibatch, self.config)), minibatch)
+
 
 class TokenAlgorithm(Anchored):
-    """A clipped policy gradient with a KL term. A subclass says what the advantages are."""
+    """A clipped policy gradient with a KL term. A subclass says what the advantages are.
+
+    It minimises Σ weight × (-min(ratio × A, clipped ratio × A) + kl_coef × KL) over the tokens
+    (arXiv:2402.03300, eq. 3). `prepare` finds A and the weights, `loss` the bracket, and the
+    backend takes the sum.
+    """
 
     Config = TokenConfig
 
@@ -91,36 +88,36 @@ class TokenAlgorithm(Anchored):
         """Add `advantage`, [B] or [B, T]. `penalty` [B, T] is the KL that the reward pays."""
         raise NotImplementedError(f"{type(self).__name__} must define estimate(batch, ctx).")
 
-    def needs_old_logprobs(self) -> bool:
-        """Say whether anything but the ratio reads the trainer's probabilities before a step."""
-        config = self.config
-        return bool(config.engine_cap or (config.kl_coef and config.kl_in == "reward"))
-
     def prepare(self, batch: Batch, ctx: Context) -> Batch:
-        config = self.config
-        batch = self._rescored(batch, ctx)
-        batch["penalty"] = torch.zeros_like(batch["weight"])
-        if config.kl_coef:
-            batch["reference_logprob"] = ctx.score("reference", batch)["logprob"]
-        if config.kl_coef and config.kl_in == "reward":
-            kl = self._kl(batch["logprob"], batch)
-            ctx.log("kl", ctx.sum(kl.flatten()) / ctx.sum(batch["weight"].flatten()).clamp(min=1))
-            batch["penalty"] = config.kl_coef * kl
-        if config.overlong_tokens:  # arXiv:2503.14476, eq. 13
-            span = (
-                batch["limit"] / 5 if config.overlong_tokens == "auto" else config.overlong_tokens
-            )
-            obs = batch["obs"]
-            left = batch["limit"] - (obs["mask"].sum(1) if "mask" in obs else obs["length"])
-            batch["reward"] = batch["reward"] - (1 - left / span).clamp(0, 1)
+        batch = self._with_old_logprobs(batch, ctx)
+        batch = self._with_penalties(batch, ctx)
         batch = self.estimate(batch, ctx)
-        if config.average == "agent" and "speaker" in batch:
-            batch["weight"] = by_agent(batch["weight"], batch["speaker"])
-        if config.average in ("sequence", "agent"):
-            batch["weight"] = batch["weight"] / batch["weight"].sum(1, keepdim=True).clamp(min=1)
+        batch["weight"] = options.averaged(batch, self.config.average)
         return batch | {"skip": ~batch["weight"].any(1) | batch.get("skip", False)}
 
-    def _rescored(self, batch: Batch, ctx: Context) -> Batch:
+    def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
+        if self.config.average == "constant":
+            minibatch["weight"] = options.by_limit(minibatch, ctx)
+        return minibatch
+
+    def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
+        config, logprob = self.config, outputs["logprob"]
+        old = logprob.detach().where(minibatch["single_step"], minibatch["logprob"])
+        minibatch = minibatch | {"logprob": old}
+        terms = self._surrogate(outputs, minibatch)
+        if self._has_kl_in("loss"):
+            kl = self._kl(logprob, minibatch)
+            terms |= {"loss": per_row(terms["loss"], kl) + config.kl_coef * kl, "kl": kl}
+        if config.max_ratio:
+            kept = options.within_ratio(logprob, minibatch, config.max_ratio)
+            terms["loss"] = terms["loss"] * per_row(kept, terms["loss"])
+        return terms | {"entropy": outputs["entropy"]}
+
+    def needs_old_logprobs(self) -> bool:
+        """Say whether anything but the ratio reads the trainer's probabilities before a step."""
+        return bool(self.config.engine_cap) or self._has_kl_in("reward")
+
+    def _with_old_logprobs(self, batch: Batch, ctx: Context) -> Batch:
         """Put the trainer's `logprob` in place of the engine's, and weight by their ratio."""
         config, weight, sampled = self.config, batch["weight"], batch["logprob"]
         rows = int(ctx.sum(torch.ones_like(batch["group"])))
@@ -135,34 +132,27 @@ class TokenAlgorithm(Anchored):
             batch = decoupled(batch, present, config.importance_cap, ctx)
         if config.engine_cap:  # a stale row's weight has the engine's part in it already
             fresh = weight * (batch["staleness"] == 0)[:, None] if stale else weight
-            gap = log_ratio(present, sampled, fresh)
-            ctx.log("engine_gap", ctx.sum(gap.abs().flatten()) / ctx.sum(fresh.flatten()).clamp(1))
-            truncated = gap.exp().clamp(max=config.engine_cap)
-            batch["importance"] = batch.get("importance", 1.0) * truncated
+            ratio = options.engine_importance(present, sampled, fresh, config.engine_cap, ctx)
+            batch["importance"] = batch.get("importance", 1.0) * ratio
         return batch | {"logprob": present}
 
-    def prepare_step(self, minibatch: Batch, ctx: Context) -> Batch:
-        if self.config.average == "constant":
-            counted = minibatch["weight"] > 0
-            room = ctx.sum(minibatch["limit"] * counted.any(1))
-            minibatch["weight"] = counted / room.clamp(min=1)
-        return minibatch
+    def _with_penalties(self, batch: Batch, ctx: Context) -> Batch:
+        """Add `reference_logprob` and the tokens' `penalty`. Excess length costs `reward`."""
+        config = self.config
+        batch["penalty"] = torch.zeros_like(batch["weight"])
+        if config.kl_coef:
+            batch["reference_logprob"] = ctx.score("reference", batch)["logprob"]
+        if self._has_kl_in("reward"):
+            kl = self._kl(batch["logprob"], batch)
+            ctx.log("kl", options.token_mean(kl, batch["weight"], ctx))
+            batch["penalty"] = config.kl_coef * kl
+        if span := config.overlong_tokens:
+            batch["reward"] = batch["reward"] - options.overlong_penalty(batch, span)
+        return batch
+
+    def _has_kl_in(self, place: Place) -> bool:
+        return bool(self.config.kl_coef) and self.config.kl_in == place
 
     def _kl(self, logprob: torch.Tensor, batch: Batch) -> torch.Tensor:
         reference, weight = batch["reference_logprob"], batch["weight"]
         return kl_estimate(logprob, reference, weight, self.config.kl_estimator)
-
-    def loss(self, outputs: Outputs, minibatch: Batch) -> Outputs:
-        config = self.config
-        old = outputs["logprob"].detach().where(minibatch["single_step"], minibatch["logprob"])
-        minibatch = minibatch | {"logprob": old}
-        terms = corrected(as_terms(self.policy_loss(outputs, minibatch, config)), minibatch)
-        if config.kl_coef and config.kl_in == "loss":
-            kl = self._kl(outputs["logprob"], minibatch)
-            terms |= {"loss": per_row(terms["loss"], kl) + config.kl_coef * kl, "kl": kl}
-        if config.max_ratio:
-            counted = minibatch["weight"] > 0
-            ratio = log_ratio(outputs["logprob"].detach(), old, minibatch["weight"]).exp()
-            kept = (ratio * counted).sum(1) <= config.max_ratio * counted.sum(1)
-            terms["loss"] = terms["loss"] * per_row(kept, terms["loss"])
-        return terms | {"entropy": outputs["entropy"]}
