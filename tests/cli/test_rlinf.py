@@ -193,6 +193,8 @@ def test_asynchronous_ppo_on_actions_with_resets():
     assert (algorithm.gamma, algorithm.dual_clip, recipe.train.max_staleness) == (0.81, 3, 2)
     assert (algorithm.bootstrap, algorithm.average) == ("time_limit", "token")
     assert algorithm.importance_cap > 1e9  # RLinf drops nothing unless it is told to
+    recipe, _ = converted(ROBOT | changes | {"algorithm.staleness_threshold": None})
+    assert recipe.train.max_staleness == 0
 
 
 def test_grpo_on_chunks():

@@ -45,8 +45,9 @@ def test_every_head_goes_through_every_algorithm(head, demos):
 @pytest.mark.parametrize("head", ["flow-sde", "flow-noise", "tokens"])
 def test_rl_learns_to_follow_the_instruction(recipe, head):
     keys = {"env.num_envs": 32, "algorithm.lr": 0.005, "algorithm.minibatch_size": 64}
-    keys |= {"train.iterations": 15, "eval.episodes": 40, "policy.noise_range": [0.2, 0.5]}
+    keys |= {"train.iterations": 15, "eval.episodes": 40}
     keys |= {"policy.noise_level": 1.0}
+    keys |= {"policy.noise_range": [0.2, 0.5]} if head == "flow-noise" else {}
     keys |= {"algorithm.prompts": 16} if recipe == "vla-grpo" else {}
     summary = train(recipe, HEADS[head] | keys).summary
     assert summary["eval_before"]["success"] <= 0.5 and summary["eval"]["success"] >= 0.9

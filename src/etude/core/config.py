@@ -43,7 +43,7 @@ class Config(BaseModel):
     needs: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """(KEY, OTHER, *VALUES): KEY does nothing unless OTHER is one of these, or without any, is on.
 
-    Those of the base classes hold too.
+    Both may be dotted. Those of the base classes hold too, for the keys that a class is silent on.
     """
 
     @model_validator(mode="before")
@@ -125,12 +125,13 @@ def _idle_keys(config: Config, origins: Mapping[str, str], prefix: str = "") -> 
 
     Whoever sets the key that it needs may turn it off on purpose, as a sweep or a stored run does.
     """
-    cls = type(config)
-    for name, other, *values in (n for base in cls.__mro__ for n in vars(base).get("needs", ())):
-        value, found = getattr(config, name), getattr(config, other)
-        alone = prefix + name in origins and prefix + other not in origins
-        met = found in values if values else found
-        if alone and not met and value != cls.model_fields[name].default:
+    classes = reversed(type(config).__mro__)
+    needs = {name: rest for cls in classes for name, *rest in vars(cls).get("needs", ())}
+    for name, (other, *values) in needs.items():
+        if prefix + name not in origins or prefix + other in origins:
+            continue
+        (value, default), (found, _) = _with_default(config, name), _with_default(config, other)
+        if value != default and not (found in values if values else found):
             origin, fix = origins[prefix + name], f" to {' or '.join(values)}" if values else ""
             yield (
                 f"{origin}{': ' if origin else ''}{prefix}{name}={value} has no effect while "
@@ -139,6 +140,15 @@ def _idle_keys(config: Config, origins: Mapping[str, str], prefix: str = "") -> 
     for name, section in config:
         if isinstance(section, Config):
             yield from _idle_keys(section, origins, f"{prefix}{name}.")
+
+
+def _with_default(config: Config, key: str) -> tuple[Any, Any]:
+    """Return a dotted key's value and its default, or None for both if there is no such key."""
+    name, _, rest = key.partition(".")
+    if (field := type(config).model_fields.get(name)) is None:
+        return None, None
+    value = getattr(config, name)
+    return _with_default(value, rest) if rest else (value, field.default)
 
 
 def _explain(key: str, details: list[Any], known: list[str]) -> str:

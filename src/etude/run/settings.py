@@ -1,6 +1,6 @@
 """The sections of a recipe that every kind of run has."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -60,11 +60,11 @@ class EvalConfig(Config):
     every: NonNegativeInt = 0
     """Validate after this many iterations, and keep the best model; 0 never does."""
     validation_episodes: PositiveInt | Literal["auto"] = "auto"
-    """Episodes of each validation, other than the held-out ones. auto: 20, or each prompt."""
+    """With eval.every: episodes besides the held-out ones. auto: 20, or each prompt."""
     temperature: float = Field(0.0, ge=0)
     """0 takes the likeliest action. Above 0, text is sampled at it, and actions as in training."""
     max_steps: PositiveInt = 10_000
-    """Where an evaluation episode that never ends is cut."""
+    """Where a control policy's endless evaluation episode is cut. Other tasks ignore it."""
     video: bool = True
     """Draw episode.gif after training in an environment."""
 
@@ -89,6 +89,9 @@ class LogConfig(Config):
 
 class Recipe(Config):
     free = ("out", "device")
+    needs: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("algorithm.importance_cap", "train.max_staleness"),
+    )
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """One seed for everything."""

@@ -189,7 +189,8 @@ EMBODIED = Part(
         "algorithm.{sampling_params.*,length_params.*,rollout_epoch,eval_rollout_epoch}": UNUSED,
         "algorithm.staleness_threshold": when(_is_async, _staleness),
         "algorithm.behave_weight_threshold": when(
-            _is_async, lambda cap, _: carried({"algorithm.importance_cap": cap or _NO_CAP})
+            lambda keys: _is_async(keys) and keys.get("algorithm.staleness_threshold") is not None,
+            lambda cap, _: carried({"algorithm.importance_cap": cap or _NO_CAP}),
         ),
         "algorithm.rollout_store_size_per_rank": only(1, why="a batch is one rollout"),
         "rollout.recompute_logprobs": when(

@@ -100,7 +100,9 @@ def _flow(section: str) -> Table:
     return {
         f"{at}.noise_method": _flow_noise,
         f"{at}.noise_level": to("policy.noise_level"),
-        f"{at}.noise_logvar_range": to("policy.noise_range"),
+        f"{at}.noise_logvar_range": when(
+            lambda keys: keys.get(f"{at}.noise_method") == "flow_noise", to("policy.noise_range")
+        ),
         f"{at}.joint_logprob": _scored_steps,
         f"{at}.{{num_steps,denoising_steps}}": to("policy.flow_steps"),
         f"{at}.train_expert_only": lambda frozen, _: carried(

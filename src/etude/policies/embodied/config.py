@@ -5,23 +5,10 @@ from typing import ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from etude.core.config import Config
+from etude.policies.trainable import LoraConfig
 
 
-class ChunkConfig(Config):
-    free = ("cache_features",)
-    added_keys: ClassVar[tuple[str, ...]] = (
-        *("guidance", "noisy_steps", "top_k", "relative_actions", "value_gradient", "lora_from"),
-    )
-    needs: ClassVar[tuple[tuple[str, ...], ...]] = (
-        ("lora_alpha", "lora"),
-        ("lora_targets", "lora"),
-    )
-    of_one_run: ClassVar[tuple[str, ...]] = (
-        *("model", "freeze", "lora", "lora_alpha", "lora_targets", "value_head", "cache_features"),
-        *("lora_from", "value_gradient"),
-    )
-    """The keys that a run does not take over from the model that it starts from."""
-
+class _Start(Config):
     name: str = "vla"
     """vla (a backbone and a head), or a published family such as pi0 or smolvla."""
     model: str | None = None
@@ -40,12 +27,20 @@ class ChunkConfig(Config):
     """Parts of the network that are not trained, by name, such as [backbone]."""
     cache_features: bool = True
     """Keep what a frozen backbone makes of an observation, instead of running it every epoch."""
-    lora: NonNegativeInt = 0
-    """The rank of LoRA adapters, which are trained in place of the pretrained weights."""
-    lora_alpha: PositiveFloat | None = None
-    """Adapters are scaled by this over their rank; null scales by 1."""
-    lora_targets: list[str] = []  # noqa: RUF012
-    """How the names of adapted layers end, such as [q_proj, v_proj]; none adapts all."""
+
+
+class ChunkConfig(LoraConfig, _Start):
+    free = ("cache_features",)
+    added_keys: ClassVar[tuple[str, ...]] = (
+        *("guidance", "noisy_steps", "top_k", "relative_actions", "value_gradient", "lora_from"),
+    )
+    needs: ClassVar[tuple[tuple[str, ...], ...]] = (("noise_range", "flow_noise", "learned"),)
+    of_one_run: ClassVar[tuple[str, ...]] = (
+        *("model", "freeze", "lora", "lora_alpha", "lora_targets", "value_head", "cache_features"),
+        *("lora_from", "value_gradient"),
+    )
+    """The keys that a run does not take over from the model that it starts from."""
+
     lora_from: str | None = None
     """A folder of peft's, whose adapters these start as. It must have the rank policy.lora."""
     top_k: PositiveInt | None = None

@@ -30,6 +30,8 @@ class ServeConfig(Config):
 
 
 class OnlineRecipe(LanguageRecipe):
+    needs = (("algorithm.importance_cap", "serve.learn"),)  # feedback is always stale
+
     serve: ServeConfig = ServeConfig()
 
 
