@@ -9,12 +9,13 @@ from torch import Tensor
 
 from etude.core import store
 from etude.core.embodiment import Embodiment, Normalization
-from etude.core.errors import InputError, suggest
+from etude.core.errors import InputError
 from etude.policies import lora
 from etude.policies.embodied.config import ChunkConfig
 from etude.policies.embodied.network import Network, Origin
 from etude.policies.embodied.policy import EmbodiedPolicy
 from etude.policies.embodied.tokens import ParallelTokens
+from etude.policies.trainable import freeze
 
 WEIGHTS = "model.safetensors"
 _OF_RL = ("critic.", "returns.", "network.head.noise.")  # an earlier stage may not have had them
@@ -59,12 +60,7 @@ def build(
         lora.add_adapters(network.adaptable(), config.lora, config.lora_alpha, config.lora_targets)
     if config.lora_from and (origin.weights or start is not None):
         lora.load_adapter(network.adaptable(), Path(config.lora_from).expanduser())
-    parts: dict[str, Any] = dict(network.named_modules()) | dict(network.named_parameters())
-    parts["backbone"] = network.backbone
-    for name in config.freeze:
-        if name not in parts:
-            raise InputError(f"policy.freeze: the network has no '{name}'. {suggest(name, parts)}")
-        parts[name].requires_grad_(False)
+    freeze(network, config.freeze, backbone=network.backbone)
     return policy
 
 

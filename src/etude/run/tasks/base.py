@@ -5,19 +5,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import nn
-
 from etude.core import interfaces, seeds, timeline
 from etude.core.batch import Batch
 from etude.core.config import Config
 from etude.core.devices import Runtime
-from etude.core.errors import InputError, suggest
+from etude.core.errors import InputError
 from etude.core.interfaces import AlgorithmConfig, Policy
 from etude.core.ranks import Ranks
 from etude.core.recipe import Draft
 from etude.core.rng import seed_globals
 from etude.core.scores import Scores
 from etude.core.seeds import Split
+from etude.policies.trainable import freeze as freeze
 from etude.run.settings import Recipe
 from etude.run.stored import Stored
 from etude.sources.divisible import Divisible
@@ -190,11 +189,3 @@ class Task(ABC):
 
     def close(self) -> None:  # noqa: B027 - not every task holds anything
         """Release what `open` took."""
-
-
-def freeze(network: nn.Module, names: list[str]) -> None:
-    parts: dict[str, Any] = dict(network.named_modules()) | dict(network.named_parameters())
-    for name in names:
-        if name not in parts:
-            raise InputError(f"policy.freeze: the network has no '{name}'. {suggest(name, parts)}")
-        parts[name].requires_grad_(False)

@@ -7,6 +7,7 @@ from typing import Any
 from etude.core import registry
 from etude.core.errors import InputError
 from etude.core.interfaces import AlgorithmConfig, ImitationConfig
+from etude.core.refusals import refuse_first
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.data.prompts import Splits
@@ -27,8 +28,7 @@ class PromptedTask(Task):
         self.units_key = "algorithm.examples" if self.has_epochs else "algorithm.prompts"
 
     def require_coherent(self) -> None:
-        for message in (message for message, holds in self._refusals().items() if holds):
-            raise InputError(message)
+        refuse_first(self._refusals())
 
     @abstractmethod
     def _refusals(self) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from etude.algorithms.recap import Recap
 from etude.algorithms.steam import Steam
 from etude.core import seeds
 from etude.core.batch import Batch, concat, select
-from etude.core.errors import InputError
 from etude.core.interfaces import Outputs
+from etude.core.refusals import refuse_first
 from etude.core.rng import Rng
 from etude.data.labels import Labels
 from etude.data.recordings import Recordings
@@ -62,8 +62,7 @@ def require_coherent(task: "EmbodiedTask") -> None:
             span and (recipe.policy.bins % 2 or span % recipe.policy.bins)
         ),
     }
-    for message in (message for message, holds in refusals.items() if holds):
-        raise InputError(message)
+    refuse_first(refusals)
 
 
 def annotate(task: "EmbodiedTask", recordings: Recordings) -> dict[str, int]:

@@ -4,10 +4,14 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from etude.algorithms.chunked import LevelSettings
+from etude.algorithms.classifier import Classifier
+from etude.algorithms.imitation import DAgger
 from etude.core import partition, registry, seeds
 from etude.core.embodiment import require_match
 from etude.core.errors import InputError, suggest
 from etude.core.interfaces import GroupConfig, RolloutConfig
+from etude.core.refusals import refuse_first
 from etude.envs.embodied.scenes import Slots, World
 from etude.envs.embodied.teleop import require_expert
 from etude.rewards.embodied import Chances, SuccessReward, SuccessRewardConfig, judged, one_by_one
@@ -33,7 +37,7 @@ def require_coherent(task: "EmbodiedTask") -> None:
     stochastic = recipe.policy.noise_level or recipe.policy.flow_noise != "sde"
     refusals = {
         f"{name} does not know chunks. Choose ppo, grpo or sft, or subclass etude.ChunkPPO, "
-        "etude.ChunkGRPO or etude.SFT.": reinforces and not hasattr(algorithm, "logprob_level"),
+        "etude.ChunkGRPO or etude.SFT.": reinforces and not isinstance(algorithm, LevelSettings),
         f"{name} learns from recordings. Set data.path to a LeRobot data set.": (
             task.has_epochs and not recipe.data.path
         ),
@@ -47,7 +51,7 @@ def require_coherent(task: "EmbodiedTask") -> None:
             mixes and not recipe.data.path
         ),
         "policy.head=success and algorithm.name=classifier go together. Use that recipe.": (
-            task.classifies != hasattr(algorithm, "success_share")
+            task.classifies != isinstance(algorithm, Classifier.Config)
         ),
         f"{name} needs a critic. Set policy.value_head=auto.": (
             isinstance(algorithm, RolloutConfig) and recipe.policy.value_head is False
@@ -59,8 +63,7 @@ def require_coherent(task: "EmbodiedTask") -> None:
             not reinforces and recipe.reward.name != "env"
         ),
     }
-    for message in (message for message, holds in refusals.items() if holds):
-        raise InputError(message)
+    refuse_first(refusals)
     if reinforces:
         require_coherent_reward(recipe.reward)
 
@@ -168,7 +171,7 @@ def build(task: "EmbodiedTask", algorithm: Any, units: range) -> UnitSource:
         playing = player(task, count, acts, tensors=reward is None)
         return EpisodeSource(playing, plan, driver, examples, reward is not None)
 
-    relabels = hasattr(algorithm, "expert_share")
+    relabels = isinstance(algorithm, DAgger.Config)
     if relabels:
         require_expert(world, f"algorithm.name={algorithm.name}")
     stepping = task.stepping(task.acting, operated=not relabels, relabels=relabels, digests=True)

@@ -11,6 +11,7 @@ from etude.core import interfaces, seeds, store
 from etude.core.errors import InputError
 from etude.core.ranks import Ranks
 from etude.core.recipe import Draft
+from etude.core.refusals import refuse_first
 from etude.data.replay import Replay
 from etude.policies.embodied.network import Origin
 from etude.policies.embodied.steering import KINDS, TOKEN_KEYS, SteeredPolicy, SteeringConfig
@@ -57,8 +58,8 @@ class SteeredTask(EmbodiedTask):
                 replays and config.offline_steps
             ),
         }
-        for message in (message for message, holds in refusals.items() if holds and self.learns):
-            raise InputError(message)
+        if self.learns:
+            refuse_first(refusals)
         if not replays:
             super().require_coherent()
         else:

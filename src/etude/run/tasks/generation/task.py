@@ -21,10 +21,10 @@ from etude.policies.diffusion.config import PipelineConfig
 from etude.policies.diffusion.families import Family
 from etude.policies.diffusion.policy import DiffusionPolicy
 from etude.policies.diffusion.trail import Trail
+from etude.policies.trainable import freeze
 from etude.rewards.pictures import PictureScorer
 from etude.rewards.reward import Failures
 from etude.run.stored import Stored, open_stored
-from etude.run.tasks.base import freeze
 from etude.run.tasks.generation import evaluation, is_pipeline, sheet
 from etude.run.tasks.generation.recipe import GenerationRecipe
 from etude.run.tasks.prompted import PromptedTask

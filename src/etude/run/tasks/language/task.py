@@ -17,10 +17,10 @@ from etude.engines.choice import build_engine
 from etude.engines.interface import Request, SamplingConfig
 from etude.engines.stops import Stops
 from etude.policies.language import LanguagePolicy
+from etude.policies.trainable import freeze
 from etude.rewards.scorer import Failures, Scorer
 from etude.run.samples import write_samples
 from etude.run.stored import Stored
-from etude.run.tasks.base import freeze
 from etude.run.tasks.language import evaluation, models
 from etude.run.tasks.language.export import export
 from etude.run.tasks.language.recipe import LanguageRecipe, ModelConfig
