@@ -1,25 +1,22 @@
 """The `policy` and `rollout` sections of a recipe for images or videos."""
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from etude.core.config import Config
+from etude.policies.trainable import LoraConfig
 
 
-class PipelineConfig(Config):
-    needs = (("lora_alpha", "lora"), ("lora_targets", "lora"))
-
+class _Start(Config):
     name: str = "diffusion"
     """diffusion, or a subclass of DiffusionPolicy by its registered name or module:Class."""
     model: str | None = None
     """A pipeline of SD3 or Wan: a hub name, a folder or a run. tiny-sd3 is an untrained one."""
     freeze: list[str] = []  # noqa: RUF012 - pydantic copies it
     """Parts that are not trained, by name, such as [transformer_2]."""
-    lora: NonNegativeInt = 0
-    """The rank of LoRA adapters, which are then all that is trained; 0 trains the transformers."""
-    lora_alpha: PositiveFloat | None = None
-    """The adapters are scaled by this over the rank; null makes that 1."""
-    lora_targets: list[str] = []  # noqa: RUF012 - pydantic copies it
-    """Endings of the adapted layers' names; [] is every linear layer of the blocks."""
+
+
+class PipelineConfig(LoraConfig, _Start):
+    """The `policy` section."""
 
 
 class SamplerConfig(Config):

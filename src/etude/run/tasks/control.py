@@ -27,9 +27,10 @@ from etude.envs.threaded import ThreadedEnvs
 from etude.policies.actors import ActorConfig
 from etude.policies.control import ControlPolicy, NetworkConfig
 from etude.policies.recurrent import RecurrentPolicy
+from etude.policies.trainable import freeze
 from etude.run.settings import Recipe, StagesConfig
 from etude.run.stored import Stored, require_stored
-from etude.run.tasks.base import Task, freeze
+from etude.run.tasks.base import Task
 from etude.run.tasks.protocol import Protocol, StatesConfig, overlap
 from etude.sources.acting import Acting
 from etude.sources.pipelined import PipelinedSource
