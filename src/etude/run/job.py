@@ -142,6 +142,8 @@ class Job:
                 "make. Set train.steps or train.iterations."
             )
         if not (train.steps or train.iterations or train.epochs or self.task.may_never_end):
+            if self.name == "collect":
+                raise InputError("This recipe only records. Run it with `etude collect collect`.")
             raise InputError("The run has no budget. Set train.steps or train.iterations.")
 
     def require_backend_for(self, ranks: int) -> None:
