@@ -128,9 +128,9 @@ def test_a_server_that_died_between_turns_is_restarted():
     [
         ("exits", {}, r"did not start \(it exited with status 1\).*\n  ValueError: this model"),
         ("stalls", {"start_timeout": 2}, r"not ready in 2 s.*start_timeout.*\n  Loading weights"),
-        ("dies", {"restarts": 2}, r"lost 3 time.*restarts=2.*(\n  MemoryError: no room.*){3}$"),
-        ("stale", {"restarts": 0}, "answered with other weights"),
-        ("garbles", {"restarts": 0}, "its answer is cut short"),
+        ("dies", {"max_restarts": 2}, r"lost 3 time.*restarts=2.*(\n  MemoryError: no room.*){3}$"),
+        ("stale", {"max_restarts": 0}, "answered with other weights"),
+        ("garbles", {"max_restarts": 0}, "its answer is cut short"),
         ("cuts", {}, "read a prompt of 3 tokens as 2"),
         ("nan", {}, "not finite"),
     ],

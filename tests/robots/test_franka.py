@@ -65,7 +65,7 @@ def test_the_address_has_no_default():
 
 def test_a_missing_sdk_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "franky", None)
-    with pytest.raises(InputError, match=r"\[franka\]"):
+    with pytest.raises(InputError, match="the extra `franka`"):
         connected("127.0.0.1")
 
 

@@ -86,5 +86,5 @@ def test_a_mode_that_it_lacks_is_an_error(plugged):
 
 def test_a_missing_sdk_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyrealsense2", None)
-    with pytest.raises(InputError, match=r"\[realsense\]"):
+    with pytest.raises(InputError, match="the extra `realsense`"):
         connected()

@@ -67,5 +67,5 @@ def test_a_missing_camera_or_package_is_an_error(monkeypatch):
     with pytest.raises(DeviceError, match="can't be opened"):
         connected("absent.avi")
     monkeypatch.setitem(sys.modules, "cv2", None)
-    with pytest.raises(InputError, match=r"\[cameras\]"):
+    with pytest.raises(InputError, match="the extra `cameras`"):
         connected("absent.avi")
