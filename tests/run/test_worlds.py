@@ -86,7 +86,9 @@ def test_it_learns_what_actions_do(world):
 
 
 def test_a_policy_that_learns_only_inside_does_better_outside(inside):
-    keys = {"algorithm.lr": 1e-2, "train.iterations": 12, "algorithm.prompts": 8}
+    # With less noise or smaller groups, many seeds settle on one wall before they find the other.
+    keys = {"policy.noise_level": 1.0, "algorithm.prompts": 16, "algorithm.group_size": 8}
+    keys |= {"algorithm.lr": 5e-3, "algorithm.minibatch_size": 64, "train.iterations": 12}
     result = train("vla-grpo", inside | keys | {"eval.video": True})
     assert (result.out / "episode.gif").stat().st_size
     truth = {"env.id": "support.embodied:Point", "eval.episodes": 40}
