@@ -46,6 +46,8 @@ class Adam:
         self._sharded = any(map(is_sharded, parameters.values()))
         self.device = next(iter(parameters.values())).device
         self.steps = 0
+        self._numbers = np.zeros(3, np.float32)
+        self._rates = torch.from_numpy(self._numbers)
         self._moments: dict[str, dict[str, Tensor]] = {}
 
     @property
@@ -120,14 +122,14 @@ class Adam:
                 moments[name] = moment.to(device)
 
     def next_rates(self, lr: float) -> Tensor:
-        """Count a step, and return the numbers of it that `traced_step` takes as a tensor."""
+        """Count a step, and return the numbers of it that `traced_step` takes until the next."""
         self.steps += 1
-        rates = (
+        self._numbers[:] = (
             lr / (1 - self.config.adam_beta1**self.steps),
             1 / math.sqrt(1 - self.config.adam_beta2**self.steps),
             1 - lr * self.config.weight_decay,
         )
-        return torch.from_numpy(np.array(rates, np.float32)).to(self.device)
+        return self._rates if self.device.type == "cpu" else self._rates.to(self.device)
 
     def traced_step(
         self,

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from etude.core.devices import blas_is_slow
 
-_WIDE = 2**22  # multiplications, below which setting oneDNN up costs what it saves
+_SMALL = 2**16  # multiplications, up to which calling BLAS costs what it saves
+_WIDE = 2**22  # those below which setting oneDNN up costs what it saves
 
 
 def find_compiler() -> str | None:
@@ -63,6 +64,8 @@ def _product(a: Tensor, b: Tensor) -> Any:
     rows, terms, columns = sizes = (*a.shape[-2:], b.shape[-1])
     if min(sizes) <= 4:
         return _thin_product(a, b) if max(sizes) <= 1024 else NotImplemented
+    if rows <= 16 and rows * terms * columns <= _SMALL:  # as in acting
+        return _dots(_stored(a), _stored(b.mT).mT)
     if rows * terms * columns >= _WIDE and blas_is_slow():
         return _wide_product(a, b)
     return NotImplemented
@@ -76,6 +79,10 @@ def _thin_product(a: Tensor, b: Tensor) -> Tensor:
         b = _stored(b.mT).mT
     else:
         a = _stored(a)
+    return _dots(a, b)
+
+
+def _dots(a: Tensor, b: Tensor) -> Tensor:
     return (a[..., None] * b[..., None, :, :]).sum(-2)
 
 
@@ -115,6 +122,7 @@ def build(traced: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., An
     options = {
         "cpp_wrapper": all(example.is_cpu for example in examples),
         "cpp.use_decompose_tanh": True,
+        "memory_planning": True,  # one allocation for what lies between the kernels
         "compile_threads": 1,
         "size_asserts": False,  # a `Graph` checks shapes once, not on every call
     }
