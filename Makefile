@@ -142,6 +142,7 @@ lint: .venv/has-dev
 
 benchmark: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/rows.py
 	$(BIN)/python benchmarks/replay.py
