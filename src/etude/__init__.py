@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from etude.run.load import evaluate as evaluate
     from etude.run.load import export as export
     from etude.run.load import load as load
-    from etude.run.session import Result as Result
+    from etude.run.summary import Result as Result
 
 __version__ = "0.1.0"
 
@@ -60,7 +60,7 @@ _HOMES = {
     "ChunkGRPO": "algorithms.chunked",
     "SFT": "algorithms.imitation",
     "make_env": "envs.embodied.single",
-    "Result": "run.session",
+    "Result": "run.summary",
     "load": "run.load",
     "evaluate": "run.load",
     "check": "run.checks.run",

@@ -12,10 +12,11 @@ from etude.core.errors import InputError, require
 from etude.core.recipe import read_recipe
 from etude.run.job import Job
 from etude.run.learner import Learner
-from etude.run.session import Callback, Result, Session
-from etude.run.stage_plan import has_stages
-from etude.run.stages import Stages
+from etude.run.session import Callback, Session
+from etude.run.stages.plan import has_stages
+from etude.run.stages.run import Stages
 from etude.run.stopping import Signals
+from etude.run.summary import Result
 
 
 def train(
@@ -69,7 +70,7 @@ def _train(job: Job, callbacks: Sequence[Callback], started: float, fresh: bool)
             from etude.cluster.driver import supervise
 
             return supervise(session)
-        if hasattr(job.recipe, "serve"):
+        if job.task.is_server:
             for package in ("fastapi", "uvicorn"):
                 require(package, "agents")
             from etude.serve.online import serve

@@ -14,8 +14,8 @@ from support.runs import QUICK, cli, spawn, train, words
 from etude.core.config import fields
 from etude.core.recipe import read_recipe, shipped
 from etude.run.job import Job
-from etude.run.stage_plan import has_stages
-from etude.run.stages import Stages
+from etude.run.stages.plan import has_stages
+from etude.run.stages.run import Stages
 
 
 def assert_refused(capsys, arguments, message):

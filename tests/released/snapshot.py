@@ -22,7 +22,7 @@ from etude.cli.main import app
 from etude.core import registry
 from etude.core.devices import ACCELERATORS
 from etude.robots import catalog
-from etude.run.stage_plan import JOBS
+from etude.run.stages.plan import JOBS
 from etude.run.stopping import OUT_OF_TIME, _exit
 from etude.sims.catalog import ADAPTERS
 

@@ -10,7 +10,7 @@ from support.runs import metrics
 
 import etude
 from etude.core.recipe import read_recipe
-from etude.run.stages import Stages
+from etude.run.stages.run import Stages
 
 STORED = Path(__file__).parent / "stored"
 SETTINGS = {"env.id": "CartPole-v1", "env.num_envs": 2, "policy.hidden": [4], "eval.episodes": 0}

@@ -22,10 +22,10 @@ def explain(name: str) -> str:
     """Return a recipe as YAML that trains as it is, with each key's help above it."""
     draft = read_recipe(name)
     from etude.run.job import Job
-    from etude.run.stage_plan import has_stages
+    from etude.run.stages.plan import has_stages
 
     if has_stages(draft):
-        from etude.run.stages import Stages
+        from etude.run.stages.run import Stages
 
         note = "# `etude recipes NAME` explains the keys of sft, vla-ppo, collect and the others."
         stages = Stages(draft, {}, 0, blank=True).listed()

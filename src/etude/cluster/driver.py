@@ -20,7 +20,8 @@ from etude.core.console import warn
 from etude.core.errors import EtudeError, InputError
 from etude.run.cluster_config import ClusterConfig
 from etude.run.job import Job
-from etude.run.session import Result, Session
+from etude.run.session import Session
+from etude.run.summary import Result
 
 Places = dict[str, list[Place]]
 

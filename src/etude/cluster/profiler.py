@@ -80,7 +80,7 @@ def _measure(job: Job, compiled: float) -> Profile:
         raise InputError(
             f"algorithm.name={config.name} is not planned for. Write cluster.component_placement."
         )
-    if hasattr(job.recipe, "kind"):
+    if task.is_embodied:
         return _measure_episodes(job, compiled)
     if task.has_epochs or not task.helper:
         raise InputError("This kind of run is not planned for. Write cluster.component_placement.")

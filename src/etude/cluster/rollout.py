@@ -60,11 +60,10 @@ class RolloutWorker:
             ]
             if name == "reward":
                 task.remote = RemoteScorer(self.peers, seat.rank == 0)
-            elif hasattr(job.recipe.env, "robot"):
+            elif task.is_on_robot:
                 task.remote = RemoteStations(seat)
             else:
-                embodied = "kind" in seat.brief.settings
-                task.remote = (RemoteScenes if embodied else RemoteFactory)(self.peers)
+                task.remote = (RemoteScenes if task.is_embodied else RemoteFactory)(self.peers)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(job.running())
         generator = torch.get_rng_state()

@@ -22,8 +22,8 @@ from etude.envs.embodied.teleop import require_expert
 from etude.run import folder as run_folder
 from etude.run import resume
 from etude.run.job import Job
-from etude.run.session import Result
 from etude.run.stopping import Deadline
+from etude.run.summary import Result
 from etude.sources.embodied.drivers import Stepping
 from etude.sources.embodied.player import Start, queued
 
@@ -38,7 +38,7 @@ def collection_job(draft: Draft, given: dict[str, Any]) -> Job:
     job = Job(draft, given, learns=False)
     recipe = job.recipe
     by = recipe.collect.by
-    if by == "auto" and (recipe.teleop.name != "scripted" or hasattr(recipe.env, "robot")):
+    if by == "auto" and (recipe.teleop.name != "scripted" or job.task.is_on_robot):
         by = "teleop"
     elif by == "auto":
         by = "policy" if recipe.policy.model else "expert"

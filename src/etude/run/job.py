@@ -12,12 +12,13 @@ from etude.core.compiler import find_compiler
 from etude.core.config import Config, text_keys, validate
 from etude.core.console import say
 from etude.core.devices import Runtime, choose_device, explain_out_of_memory
-from etude.core.errors import InputError, require
-from etude.core.interfaces import Algorithm, EagerAlgorithm, Policy
+from etude.core.errors import InputError
+from etude.core.interfaces import Algorithm, Policy
 from etude.core.recipe import Draft
 from etude.core.rng import borrowed_globals, seed_globals
 from etude.core.store import require_same_frozen
-from etude.run.stage_plan import has_stages
+from etude.run import backend_fit
+from etude.run.stages.plan import has_stages
 from etude.run.stored import Stored
 from etude.run.tasks import choice
 
@@ -141,65 +142,13 @@ class Job:
                 "train.epochs counts passes over examples to imitate, which this recipe does not "
                 "make. Set train.steps or train.iterations."
             )
-        if not (train.steps or train.iterations or train.epochs or self.task.may_never_end):
+        if not (train.steps or train.iterations or train.epochs or self.task.is_server):
             if self.name == "collect":
                 raise InputError("This recipe only records. Run it with `etude collect collect`.")
             raise InputError("The run has no budget. Set train.steps or train.iterations.")
 
     def require_backend_for(self, ranks: int) -> None:
-        if self.recipe.backend.name == "single" and ranks > 1:
-            raise InputError(
-                f"backend.name=single is for one process, and the actor has {ranks}. Set "
-                "backend.name to ddp, fsdp or auto."
-            )
-        backend, name = self.recipe.backend, f"algorithm.name={self.recipe.algorithm.name}"
-        self._require_layout_for(ranks)
-        spread = ranks > 1 or backend.name in ("ddp", "fsdp", "megatron")
-        if issubclass(self.algorithm_class, EagerAlgorithm) and spread:
-            raise InputError(
-                f"{name} takes its own optimiser steps, so its ranks would drift apart. Place one "
-                "actor process with backend.name=single, or give it a loss() in place of update()."
-            )
-        split = backend.micro_batch_size or backend.micro_batch_tokens
-        if self.algorithm_class.uses_batch_statistics and (
-            spread or split or backend.activation_checkpointing
-        ):
-            raise InputError(
-                f"{name} normalises by the statistics of a whole minibatch, in one pass. Place one "
-                "actor process with backend.name=single, and without micro-batches or activation "
-                "checkpointing. Or use sac with algorithm.critic_layer_norm=true."
-            )
-
-    def _require_layout_for(self, ranks: int) -> None:
-        backend = self.recipe.backend
-        needed = backend.ranks_per_copy * backend.expert_parallel
-        keys = "backend.tensor_parallel, pipeline_parallel and expert_parallel"
-        if backend.name != "megatron":
-            if needed > 1:
-                raise InputError(f"{keys} are for backend.name=megatron. Set that, or them to 1.")
-            return
-        require("megatron", "megatron")
-        from etude.run.tasks.language.task import LanguageTask
-
-        if not isinstance(self.task, LanguageTask):
-            raise InputError(
-                "backend.name=megatron splits the layers of a language model, which this recipe "
-                "does not train. Use fsdp."
-            )
-        if self.recipe.policy.lora:
-            raise InputError(
-                "Megatron's fused layers take no adapters. Set policy.lora=0, or backend.name=fsdp."
-            )
-        if backend.cpu_offload:
-            raise InputError(
-                "backend.name=megatron shares the optimiser out over the ranks, and can't keep it "
-                "on the host. Set backend.cpu_offload=false, or backend.name=fsdp."
-            )
-        if ranks % needed:
-            raise InputError(
-                f"{keys} multiply to {needed}, and the actor has {ranks} process(es). Place a "
-                f"multiple of that, such as cluster.component_placement.actor=0-{needed - 1}."
-            )
+        backend_fit.require_fit(self.task, self.algorithm_class, ranks)
 
     def choose_backend(self, ranks: int) -> None:
         self.require_backend_for(ranks)

@@ -15,7 +15,7 @@ from etude.run import folder as run_folder
 from etude.run import resume
 from etude.run.collect import list_changes
 from etude.run.job import Job
-from etude.run.session import Result
+from etude.run.summary import Result
 from etude.run.tasks.embodied import rating
 
 _USUAL_EXPERT_SHARE = {"value": 1.0, "offsets": 0.8}

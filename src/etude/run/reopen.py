@@ -110,7 +110,7 @@ def _of_a_stored(
     if "env" in given and not trust:
         places = {key: draft.lookup(key) for key in ("env.python", "env.url")}
         _require_named(model, {key: place for key, place in places.items() if place}, asked)
-    if "env" in given and not trust and hasattr(getattr(job.recipe, "env", None), "robot"):
+    if "env" in given and not trust and job.task.is_on_robot:
         _require_own_robot(model, draft, asked)
     if "agent" in given and not trust and hasattr(job.recipe, "agent"):
         _require_named(model, job.recipe.agent.needs_trust(), asked)

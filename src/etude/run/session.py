@@ -1,17 +1,15 @@
 """One stretch of training in a run folder: all that happens around the loop."""
 
 import contextlib
-import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from importlib import metadata
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from etude.core import store
 from etude.core.config import added_defaults, seconds
-from etude.core.console import say, show
+from etude.core.console import say
 from etude.core.errors import InputError, Interrupted
 from etude.core.interfaces import Policy
 from etude.core.recipe import to_yaml
@@ -26,27 +24,9 @@ from etude.run.progress import ProgressDisplay
 from etude.run.samples import write_completions
 from etude.run.stopping import Deadline, Signals
 from etude.run.stored import Checkpoints
+from etude.run.summary import Result, report, summarise
 
 Callback = Callable[[Metrics, Policy], Any]
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    simulators = ("gymnasium", "mujoco", "envpool", "metaworld")
-    for name in ("etude", "torch", "numpy", *simulators, "transformers", "peft", "diffusers"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
-
-
-@dataclass(frozen=True)
-class Result:
-    out: Path
-    """The run folder."""
-    summary: dict[str, Any]
-    """What summary.json holds."""
-    finished: bool
-    """False if `train.max_time` ran out. The same call then resumes."""
 
 
 class Session:
@@ -77,7 +57,7 @@ class Session:
             if self.position.iteration != self._stopped_after:
                 self._train()
             if self.out_of_time:
-                return Result(self.folder, self._summary(), finished=False)
+                return Result(self.folder, summarise(self.position, self.record), finished=False)
             return Result(self.folder, self._finish(), finished=True)
 
     def _identify(self) -> None:
@@ -250,23 +230,10 @@ class Session:
         self._saved_iteration, self._saved_at = self.position.iteration, time.monotonic()
         self.deadline.save_seconds = self._saved_at - started
 
-    def _summary(self) -> dict[str, Any]:
-        position, before = self.position, self.record["before"]
-        return {
-            "format": run_folder.RUN_FORMAT,
-            "steps": position.steps,
-            "iterations": position.iteration,
-            "elapsed_s": position.elapsed_s,
-            "steps_per_s": position.steps / max(position.elapsed_s, 1e-9),
-            "versions": versions(),
-            **({"eval_before": before["eval"]} if before else {}),
-            **({"best": self.record["best"]} if self.record["best"] else {}),
-        }
-
     def _finish(self) -> dict[str, Any]:
         """Write the model, its score and the things to look at. Return the summary."""
         self.trainer.save_model(self.folder / "model", self.card())
-        summary, folder = self._summary(), self.folder
+        summary, folder = summarise(self.position, self.record), self.folder
         scores = None
         if self.job.recipe.eval.episodes:
             self.say("Evaluating the trained policy.")
@@ -290,18 +257,5 @@ class Session:
                 self.trainer.illustrate(folder, before["samples"] if before else [], scores)
             )
         if self.job.recipe.log.progress:
-            _report(summary, plots.sparkline(folder), [path for path in written if path])
+            report(summary, plots.sparkline(folder), [path for path in written if path])
         return summary
-
-
-def _report(summary: dict[str, Any], curve: str, written: list[Path]) -> None:
-    lines = [
-        f"Trained {summary['steps']:,} steps in {summary['elapsed_s']:.0f} s "
-        f"({summary['steps_per_s']:,.1f} steps/s)."
-    ]
-    if curve:
-        lines.append(f"Reward: {curve}")
-    for label, key in (("Before:", "eval_before"), ("After: ", "eval")):
-        if key in summary:
-            lines.append(f"{label} {describe(summary[key])}")
-    show("\n".join([*lines, *(f"Wrote {path}" for path in written)]))

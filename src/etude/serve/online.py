@@ -16,7 +16,8 @@ from etude.engines.choice import build_engine
 from etude.policies.language import LanguagePolicy
 from etude.run.learner import Learner
 from etude.run.loop import Budget, Metrics, Position
-from etude.run.session import Result, Session
+from etude.run.session import Session
+from etude.run.summary import Result
 from etude.run.tasks.language.online import OnlineTask
 from etude.serve.completer import Completer
 from etude.serve.completions import Completions

@@ -18,8 +18,8 @@ from etude.core.recipe import Draft, parse_arguments, read_recipe
 from etude.core.scores import describe, mean_interval
 from etude.run import plots
 from etude.run.job import Job
-from etude.run.stage_plan import has_stages
-from etude.run.stages import Stages
+from etude.run.stages.plan import has_stages
+from etude.run.stages.run import Stages
 from etude.run.stopping import OUT_OF_TIME, Signals
 
 Words = Callable[[Point], list[str] | None]

@@ -17,8 +17,8 @@ from etude.core.recipe import read_recipe
 from etude.run.checks import control, embodied, generation, language, learning, replay
 from etude.run.checks.finding import Finding, conformance_findings
 from etude.run.job import Job
-from etude.run.stage_plan import has_stages
-from etude.run.stages import Stages, job_of
+from etude.run.stages.plan import has_stages
+from etude.run.stages.run import Stages, job_of
 
 _GROUPS, _ROLLOUT_STEPS = 8, 128
 
@@ -60,7 +60,7 @@ def findings(
 def _of_recording(job: Job) -> Iterator[Finding]:
     task: Any = job.task
     with job.running(placed=job.recipe.policy.model is not None):
-        if hasattr(job.recipe.env, "robot"):
+        if task.is_on_robot:
             from etude.run.checks import robot
 
             yield from robot.examine(task.factory)
@@ -73,10 +73,10 @@ def _of_training(job: Job) -> Iterator[Finding]:
         job.require_backend_for(1)
     job.settle({"train.compile": False})
     with job.running():
-        if hasattr(job.recipe, "serve"):
+        if job.task.is_server:
             yield Finding("serve", "note", "The keys are valid, and the model opens.")
             return
-        if hasattr(getattr(job.recipe, "env", None), "robot"):
+        if job.task.is_on_robot:
             from etude.run.checks import robot
 
             yield from robot.examine(job.task.factory)  # type: ignore[attr-defined]
@@ -101,11 +101,11 @@ def _examine(job: Job) -> Iterator[Finding]:
         yield from generation.examine(task, backend, loaded)
         return
     if isinstance(config, ReplayConfig):
-        if recipe.env.id and not hasattr(recipe, "kind"):
+        if recipe.env.id and not task.is_embodied:
             yield from control.check_environment(task.factory, taught=bool(recipe.data.path))
         yield from replay.examine(task, backend, loaded)
         return
-    if hasattr(recipe, "kind"):
+    if task.is_embodied:
         yield from embodied.examine(task, backend, loaded)
         return
     if task.has_epochs:

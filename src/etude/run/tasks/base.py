@@ -16,7 +16,6 @@ from etude.core.recipe import Draft
 from etude.core.rng import seed_globals
 from etude.core.scores import Scores
 from etude.core.seeds import Split
-from etude.policies.trainable import freeze as freeze
 from etude.run.settings import Recipe
 from etude.run.stored import Stored
 from etude.sources.divisible import Divisible
@@ -43,7 +42,11 @@ class Task(ABC):
     units_key: str
     """The key that says how many units a batch has."""
     usual_epochs: ClassVar[int] = 20
-    may_never_end: ClassVar[bool] = False
+    is_embodied: ClassVar[bool] = False
+    is_language: ClassVar[bool] = False
+    is_server: ClassVar[bool] = False
+    """Whether it learns from clients, and so may have no budget."""
+    is_on_robot: ClassVar[bool] = False
     has_epochs = False
     """Whether it learns from a data set, and so can turn `train.epochs` into steps."""
 

@@ -48,7 +48,7 @@ class EmbodiedTask(Task):
     Recipe = EmbodiedRecipe
     PolicyConfig = ChunkConfig
     AlgorithmConfig = AlgorithmConfig
-    Source = UnitSource
+    Source, is_embodied = UnitSource, True
     defaults = {"policy.name": "vla", "algorithm.name": "ppo"}  # noqa: RUF012
     variants = {  # noqa: RUF012
         "ppo": "etude.algorithms.chunked:ChunkPPO",

@@ -38,7 +38,7 @@ class OnlineRecipe(LanguageRecipe):
 class OnlineTask(LanguageTask):
     """Data, if there is any, is only evaluated on."""
 
-    Recipe, may_never_end = OnlineRecipe, True
+    Recipe, is_server = OnlineRecipe, True
 
     @property
     def _has_data(self) -> bool:

@@ -47,7 +47,7 @@ class LanguageTask(PromptedTask):
         "ppo": "etude.algorithms.token_ppo:TokenPPO",
         "sft": "etude.algorithms.imitation:TokenSFT",
     }
-    Source, usual_epochs = GroupSource, 3
+    Source, usual_epochs, is_language = GroupSource, 3, True
     _adopted: float | None = None
 
     @classmethod

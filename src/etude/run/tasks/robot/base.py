@@ -72,6 +72,7 @@ def film(scores: Scores, path: Path) -> Path | None:
 
 
 class OnRobot(Task):
+    is_on_robot = True
     factory: Any
     _live: RobotSource | None = None
     _stations: Stations | None = None

@@ -7,7 +7,7 @@ from typing import Any
 from etude.core.config import added_defaults, fields
 from etude.run import resume
 from etude.run.job import Job
-from etude.run.stage_plan import Stage
+from etude.run.stages.plan import Stage
 
 _INPUTS = (
     "data.path",

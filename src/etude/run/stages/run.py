@@ -17,11 +17,12 @@ from etude.core.recipe import Draft, escape, to_yaml
 from etude.core.scores import describe
 from etude.policies.embodied.raters import HEADS
 from etude.run import folder as run_folder
-from etude.run import resume, stage_digests
+from etude.run import resume
 from etude.run.job import Job
 from etude.run.load import evaluate
-from etude.run.session import Result
-from etude.run.stage_plan import Stage, plan
+from etude.run.stages import digests
+from etude.run.stages.plan import Stage, plan
+from etude.run.summary import Result
 
 Train = Callable[[Job], Result]
 _DONE = "stages.json"
@@ -92,9 +93,9 @@ class Stages:
                 job = self._checked(stage)
                 if stage.job == "train":
                     job.require_budget()
-            self._settings.append(stage_digests.settings(job))
+            self._settings.append(digests.settings(job))
             if stage.job != "eval":
-                shaping += stage_digests.naming(stage, job)
+                shaping += digests.naming(stage, job)
         self.talks = job.recipe.log.progress
         digest = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()
         self.folder = Path(draft.lookup("out") or f"runs/{draft.name}-{digest[:8]}").expanduser()
@@ -138,7 +139,7 @@ class Stages:
         for stage, settings in zip(self.stages, self._settings, strict=True):
             if only and stage.job != only:
                 return Result(folder, {"stages": summaries}, finished=True)
-            asked = [digest, stage.references(), settings, stage_digests.inputs(stage, settings)]
+            asked = [digest, stage.references(), settings, digests.inputs(stage, settings)]
             digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
             is_there = (folder / "stages" / stage.name).is_dir()
             if not is_there or done.get(stage.name, {}).get("digest") != digest:

@@ -1,0 +1,1 @@
+"""Recipes with `stages:`, whose jobs run in turn and build on each other."""
