@@ -13,7 +13,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 .PHONY: install bytecode demo demo-llm demo-vla test test-extras test-cluster test-lerobot lint
 .PHONY: test-sims test-servers benchmark benchmark-cluster learning learning-vla learning-llm
 .PHONY: learning-off-policy learning-sims learning-robots test-robots test-families
-.PHONY: test-megatron learning-generation learning-worlds docs
+.PHONY: test-megatron learning-generation learning-worlds docs soak
 install: .venv/has-dev
 
 $(BIN)/python:
@@ -149,6 +149,9 @@ benchmark: .venv/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/zero.py
 	$(BIN)/python benchmarks/serving.py
 	.venv-peers/bin/python benchmarks/agreement.py
+
+soak: .venv/has-dev
+	tests/support/isolated $(BIN)/python benchmarks/soak.py
 
 benchmark-cluster: .venv/has-dev
 	$(BIN)/python benchmarks/overhead.py
