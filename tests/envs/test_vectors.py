@@ -5,14 +5,18 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support.envs import ODD_OBSERVATIONS, Counter, Spaces, Target
 from support.runs import assert_same_run, rollouts, train, vector
 
 import etude
+from etude.envs.factory import EnvConfig, EnvFactory
+from etude.envs.render import write_gif
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
@@ -69,6 +73,12 @@ def test_a_class_from_a_script_without_a_main_guard_reaches_workers():
     )
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert done.stdout.split()[-2:] == ["2048", "2048"], done.stderr
+
+
+def test_a_registered_class_without_a_render_mode_is_told_that_it_does_not_draw(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Blind-v0", EnvSpec("Blind-v0", "support.envs:Counter"))
+    why = write_gif(EnvFactory(EnvConfig(id="Blind-v0")), 0, np.zeros((1, 1)), Path("a.gif"))
+    assert why.startswith("the environment does not draw")
 
 
 def test_an_error_in_a_worker_keeps_its_traceback_and_leaves_no_process():

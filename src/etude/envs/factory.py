@@ -167,7 +167,7 @@ class EnvMaker:
     def _plain(self, render: bool) -> Any:
         extra: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
         if self.own is None:
-            return self._registered(self.options | extra)
+            return self._registered(self.options | (extra if render and self._takes(extra) else {}))
         env = self._copied() if isinstance(self.own, gym.Env | VectorEnv) else self._called(extra)
         if not isinstance(env, gym.Env | VectorEnv):
             raise InputError(f"{self.id} gave {type(env).__name__}. Subclass gymnasium.Env.")
@@ -186,6 +186,13 @@ class EnvMaker:
                 layer = layer.env
             return gym.wrappers.TimeLimit(env, limit)
         return env
+
+    def _takes(self, options: dict[str, Any]) -> bool:
+        try:
+            inspect.signature(self.maker).bind_partial(**options)
+        except (TypeError, ValueError) as error:
+            return isinstance(error, ValueError)  # it has no signature to tell by
+        return True
 
     def _registered(self, options: dict[str, Any]) -> gym.Env:
         try:
