@@ -44,6 +44,8 @@ def assert_refused(capsys, arguments, message):
         ("env.kwargs.table={1: 2}", "would change on its way"),
         ("env.engine=envpol", "Did you mean 'envpool'?"),
         ("algorithm.lr=fast", "algorithm.lr='fast' is not valid"),
+        ("algorithm.lr=1e-4,3e-4", "add --sweep"),
+        ("algorithm.lr=0,001", "It should be a valid number.\n"),
         ("algorithm.lr=.nan", "finite"),
         ("algorithm.gamma=1.5", "less than or equal to 1"),
         ("env.num_envs=2.5", "env.num_envs=2.5 is not valid"),

@@ -156,7 +156,7 @@ def test_seeds_are_averaged_with_students_interval_where_all_have_run():
 @pytest.mark.plots
 def test_every_format_is_written_and_a_name_stays_text(capsys):
     written("=1+1", [1, -2, 3], seed=1)
-    written("other", [1, 2], seed=2)
+    written("other", [1, 2], seed=2, algorithm={"lr": 1})
     assert table("=1+1")[1] == ["'=1+1", "reward", "20", "-2", "", "", "1"]
     for suffix, start in (("pdf", b"%PDF"), ("svg", b"<?xml")):
         assert cli("plot", "=1+1", "other", "--to", f"c.{suffix}") == 0
@@ -164,6 +164,7 @@ def test_every_format_is_written_and_a_name_stays_text(capsys):
     for words, said in (
         (["--to", "c.doc"], ".csv"),
         (["--group", "sed"], "'seed'"),
+        (["--group", "lr"], "Did you mean 'algorithm.lr'?"),
         (["--x", "step"], "'steps'"),
     ):
         assert cli("plot", "other", *words) == 2

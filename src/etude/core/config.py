@@ -180,6 +180,9 @@ def _explain(key: str, details: list[Any], known: list[str]) -> str:
     if kind == "literal_error" and isinstance(value, str):
         hint = suggest(value, re.findall(r"'([^']*)'", details[0]["ctx"]["expected"]))
         message += f" {hint}" if hint.startswith("Did") else ""
+    # 10,000 and 0,001 are each one number.
+    if isinstance(value, str) and re.fullmatch(r"[\w.+-]+(,(?!0\d)[\w.+-]+)+", value):
+        message += " To train with each of several values, add --sweep."
     return message
 
 

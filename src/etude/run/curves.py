@@ -52,7 +52,9 @@ def grouped(runs: Sequence[Path], keys: Sequence[str] = ()) -> dict[str, list[Pa
     settings = {run: _settings(run) if keys or len(runs) > 1 else {} for run in runs}
     known = dict.fromkeys(key for found in settings.values() for key in found)
     for key in set(keys) - known.keys():
-        raise InputError(f"--group {key}: no run has that key. {suggest(key, known)}")
+        whole = [name for name in known if name.endswith(f".{key}")]
+        hint = f"Did you mean '{whole[0]}'?" if whole else suggest(key, known)
+        raise InputError(f"--group {key}: no run has that key. {hint or 'See its config.yaml.'}")
     differing = [key for key in known if len({found.get(key) for found in settings.values()}) > 1]
     shown = keys or [key for key in differing if not _OF_ONE_RUN.fullmatch(key)]
     groups: dict[str, list[Path]] = {}
