@@ -1,7 +1,9 @@
 import json
 import signal
+import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import yaml
 from support.embodied import POINT, SIZES, SMALL, collect
@@ -77,6 +79,36 @@ def test_a_finished_stage_notices_that_its_data_has_changed():
     collect({"collect.episodes": 14})
     with pytest.raises(etude.InputError, match="the data has changed"):
         etude.train(stages)
+
+
+ONE = [{"name": "only", "extends": "ppo", "train.iterations": 1, "eval.video": False}]
+
+
+def test_objects_of_one_class_get_a_run_each_and_do_not_share_one():
+    def short(limit):
+        return gym.wrappers.TimeLimit(gym.make("CartPole-v1").unwrapped, limit)
+
+    Path("one.yaml").write_text(yaml.safe_dump({"stages": ONE}))
+    results = [etude.train("one.yaml", env=short(limit)) for limit in (2, 3)]
+    assert [result.summary["eval"]["reward"] for result in results] == [2, 3]
+    with pytest.raises(etude.InputError, match="the arguments of env="):
+        etude.train("one.yaml", {"out": str(results[0].out)}, env=short(3))
+
+
+def test_a_finished_stage_notices_that_a_module_has_changed(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("one.yaml").write_text(yaml.safe_dump({"env.id": "cart:make", "stages": ONE}))
+    Path("cart.py").write_text(
+        "import gymnasium, cart_name\ndef make(): return gymnasium.make(cart_name.ID)"
+    )
+    Path("cart_name.py").write_text("ID = 'CartPole-v1'")
+    model = etude.train("one.yaml").out / "stages/only/model/etude.json"
+    written = model.stat().st_mtime_ns
+    etude.train("one.yaml")
+    assert model.stat().st_mtime_ns == written
+    Path("cart_name.py").write_text("ID = 'CartPole-v0'")
+    with pytest.raises(etude.InputError, match=r"(?s)stage 'only'.*cart_name has changed"):
+        etude.train("one.yaml")
 
 
 @pytest.mark.parametrize("key", ["train.resume_from", "train.epochs", "algorithm.gamma"])

@@ -12,7 +12,7 @@ from etude.cluster.code import Code
 from etude.core import registry
 from etude.core.errors import InputError, first_line
 from etude.core.recipe import Draft, escape
-from etude.core.tree import leaves
+from etude.run import named
 
 if TYPE_CHECKING:
     from etude.run.job import Job
@@ -22,28 +22,6 @@ HELPERS = ("env", "reward")
 
 def named_interface() -> str | None:
     return os.environ.get("ETUDE_COMM_NET_DEVICES") or os.environ.get("RLINF_COMM_NET_DEVICES")
-
-
-def _texts(settings: dict[str, Any]) -> list[str]:
-    return [value for value in leaves(settings) if isinstance(value, str)]
-
-
-def _gym_spec(settings: dict[str, Any]) -> Any:
-    return gym.registry.get(settings.get("env", {}).get("id"))
-
-
-def _registered(texts: list[str]) -> dict[str, dict[str, Any]]:
-    return {
-        kind: {name: part for name, part in parts.items() if name in texts}
-        for kind, parts in registry.registered().items()
-    }
-
-
-def sent_objects(job: "Job") -> list[Any]:
-    """Return the parts that go to the workers as objects rather than by name."""
-    settings = job.settings()
-    named = (part for parts in _registered(_texts(settings)).values() for part in parts.values())
-    return [*job.task.given.values(), *named, getattr(_gym_spec(settings), "entry_point", None)]
 
 
 def _packed(what: str, part: Any) -> bytes:
@@ -73,20 +51,16 @@ class Brief:
     @classmethod
     def of(cls, job: "Job", sizes: dict[str, int], offload: bool) -> "Brief":
         settings = job.settings()
-        texts = _texts(settings)
-        modules = [registry.module_name(text.partition(":")[0]) for text in texts if ":" in text]
-        spec = _gym_spec(settings)
-        entry = getattr(spec, "entry_point", None)
-        modules += [entry.partition(":")[0]] if isinstance(entry, str) else []
+        spec = named.gym_spec(settings)
         return cls(
             settings,
             sizes,
             offload,
-            Code.gather([*modules, *map(registry.module_name, registry.extension_modules())]),
+            Code.gather(named.modules(settings)),
             {kind: _packed(f"{kind}=", part) for kind, part in job.task.given.items()},
             {
                 kind: {name: _packed(f"The {kind} '{name}'", p) for name, p in parts.items()}
-                for kind, parts in _registered(texts).items()
+                for kind, parts in named.registered(settings).items()
             },
             _packed(f"The environment {spec.id}", spec) if spec else None,
             {name: os.environ[name] for name in registry.EXTENSIONS if name in os.environ},

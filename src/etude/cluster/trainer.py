@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from etude.cluster.brief import sent_objects
 from etude.cluster.workers import Workers
 from etude.core.scores import Scores
 from etude.core.seeds import Split
 from etude.core.timeline import Timeline
+from etude.run import named
 from etude.run.fingerprint import code_fingerprints
 from etude.run.learner import Description
 from etude.run.load import load
@@ -32,7 +32,8 @@ class RemoteTrainer:
     def describe(self) -> Description:
         described: Description = self._call("describe")
         # A class of a script is rebuilt on its way to a worker, and hashes differently there.
-        here = code_fingerprints(sent_objects(self.session.job))
+        job = self.session.job
+        here = code_fingerprints(named.objects(job.settings(), job.task.given))
         known = {label: here.get(label, theirs) for label, theirs in described.fingerprints.items()}
         return replace(described, fingerprints=known)
 

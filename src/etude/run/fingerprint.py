@@ -6,9 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import inspect
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -17,12 +15,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from etude.core.own_files import is_installed
 from etude.core.registry import name_of
 
-_INSTALLED = (
-    Path(__file__).parents[1],
-    *map(Path, (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())),
-)
 _SCALARS = (bool, int, float, str, bytes, Path, np.generic, type(None))
 
 
@@ -84,14 +79,14 @@ def _arguments(part: Any) -> Any:
     return name_of(type(part)), _plain(own), isinstance(part, gym.Wrapper) and _arguments(part.env)
 
 
-def arguments_fingerprint(part: Any) -> str:
+def arguments_fingerprints(given: dict[str, Any]) -> dict[str, str]:
     """Tell apart objects of one name: by their attributes, bound arguments or captured values."""
-    return _hash(_arguments(part))[:12]
+    return {f"the arguments of {kind}=": _hash(_arguments(p))[:12] for kind, p in given.items()}
 
 
 def _own_file(module: ModuleType | None) -> Path | None:
     name = getattr(module, "__dict__", {}).get("__file__")
-    if not isinstance(name, str) or any(Path(name).is_relative_to(root) for root in _INSTALLED):
+    if not isinstance(name, str) or is_installed(Path(name)):
         return None
     return Path(name) if Path(name).is_file() else None
 

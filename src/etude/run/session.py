@@ -16,7 +16,7 @@ from etude.core.recipe import to_yaml
 from etude.core.scores import describe, measures, rank
 from etude.run import folder as run_folder
 from etude.run import plots, profile, resume, traces, trackers
-from etude.run.fingerprint import arguments_fingerprint
+from etude.run.fingerprint import arguments_fingerprints
 from etude.run.job import Job
 from etude.run.learner import Trainer
 from etude.run.loop import Budget, Metrics, Position
@@ -65,8 +65,7 @@ class Session:
         job.settle(described.settled)
         self.budget = Budget(job.recipe.train.steps, job.recipe.train.iterations)
         shaping = resume.learning_settings(job.Recipe, job.settings())
-        for kind, part in job.task.given.items():
-            shaping[f"the arguments of {kind}="] = arguments_fingerprint(part)
+        shaping |= arguments_fingerprints(job.task.given)
         self.identity = {
             "settings": shaping,
             "added": added_defaults(job.Recipe),

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.config import added_defaults, fields
-from etude.run import resume
+from etude.core.own_files import own_packages
+from etude.run import named, resume
+from etude.run.fingerprint import arguments_fingerprints, code_fingerprints
 from etude.run.job import Job
 from etude.run.stages.plan import Stage
 
@@ -18,6 +20,10 @@ _INPUTS = (
     "data.labels",
     "agent.search.path",
     "agent.search.model",
+    "policy.backbone",
+    "policy.lora_from",
+    "env.world.model",
+    "env.world.data",
 )
 _OLDER_THAN_STAGES = (
     "train.max_staleness",
@@ -54,6 +60,7 @@ def settings(job: Job) -> dict[str, Any]:
 def naming(stage: Stage, job: Job) -> list[Any]:
     """Return what a stage adds to the name of its run's folder."""
     learning = resume.naming(resume.learning_settings(job.Recipe, job.settings()), _unsaid(job))
+    learning |= arguments_fingerprints(job.task.given)
     own = settings(job).get("label" if stage.job == "label" else "collect")
     return [learning, [stage.references(), own]]
 
@@ -71,3 +78,13 @@ def inputs(stage: Stage, settings: dict[str, Any]) -> str:
                 stat = file.stat()
                 stamp.update(f"{stat.st_size} {stat.st_mtime_ns};".encode())
     return stamp.hexdigest()
+
+
+def code(job: Job) -> dict[str, str]:
+    """Stamp the user's modules and objects that a stage may use. It judges a change itself."""
+    settings, given = job.settings(), job.task.given
+    stamps = arguments_fingerprints(given) | code_fingerprints(named.objects(settings, given))
+    for _, files in own_packages(named.modules(settings)):
+        for path in (path for path in files if path.endswith(".py")):
+            stamps[path] = hashlib.sha256(files[path].read_bytes()).hexdigest()
+    return dict(sorted(stamps.items()))

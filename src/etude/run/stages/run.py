@@ -88,12 +88,14 @@ class Stages:
         self.stages, self.given, self.started, self._blank = plan(draft), given, started, blank
         shaping: list[Any] = []
         self._settings: list[dict[str, Any]] = []
+        self._code: dict[str, dict[str, str]] = {}
         for stage in self.stages:
             with _in(stage):
                 job = self._checked(stage)
                 if stage.job == "train":
                     job.require_budget()
             self._settings.append(digests.settings(job))
+            self._code[stage.name] = digests.code(job)
             if stage.job != "eval":
                 shaping += digests.naming(stage, job)
         self.talks = job.recipe.log.progress
@@ -140,6 +142,7 @@ class Stages:
             if only and stage.job != only:
                 return Result(folder, {"stages": summaries}, finished=True)
             asked = [digest, stage.references(), settings, digests.inputs(stage, settings)]
+            asked += self._code[stage.name].items()
             digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
             is_there = (folder / "stages" / stage.name).is_dir()
             if not is_there or done.get(stage.name, {}).get("digest") != digest:
