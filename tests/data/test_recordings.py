@@ -82,6 +82,14 @@ def test_episodes_are_chosen_and_held_out_apart(path):
     assert corrections.read(2, 0, 4, 3)["mask"].sum(1).tolist() == [2, 1, 0, 0]
 
 
+def test_statistics_of_relative_actions_are_of_changes_within_a_chunk(path):
+    found = recordings(path).normalization("mean_std", relative=1, horizon=3)
+    changes = np.repeat([0, 1, 2], [25, 24, 23])
+    assert [*found.action_shift, *found.action_scale] == pytest.approx(
+        [changes.mean(), changes.std()]
+    )
+
+
 def test_statistics_come_from_the_training_episodes_alone(path):
     data = recordings(path, held_out=4)
     values = np.concatenate([np.arange(25) + 25 * e for e in data.splits["train"]])

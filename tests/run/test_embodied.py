@@ -25,6 +25,19 @@ def tuned(demos, tmp_path_factory):
     return out
 
 
+def test_relative_actions_are_learned_as_changes_from_the_state():
+    keys = {"env.id": "support.embodied:Joint"}
+    collect(keys | {"collect.episodes": 30})
+    keys |= {"policy.relative_actions": 1, "policy.chunk": 1, "policy.head": "tokens"}
+    tuning = {"algorithm.examples": 2048, "algorithm.minibatch_size": 64, "algorithm.lr": 0.01}
+    policy = etude.load(train("sft", keys | tuning | {"data.path": "data"}).out)
+    assert policy.predict({"state": [[90], [110]]}).ravel() == pytest.approx([92, 108], abs=0.3)
+    with pytest.raises(InputError, match="relative_actions=1, and this recipe has 0"):
+        train("vla-ppo", keys | {"policy.model": "run", "policy.relative_actions": 0, "out": "rl"})
+    without_data = etude.load(train("vla-ppo", keys | BRIEF | {"out": "bounds"}).out)
+    assert without_data.normalization.action_shift == [0]
+
+
 @pytest.mark.parametrize("head", HEADS)
 def test_every_head_goes_through_every_algorithm(head, demos):
     train("sft", HEADS[head] | {"data.path": demos, "out": "sft"})

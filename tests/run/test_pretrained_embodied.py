@@ -11,6 +11,7 @@ from support.runs import cli, metrics
 from support.vla_models import save_tiny_encoder, save_tiny_pi0, save_tiny_vlm
 
 import etude
+from etude.data.recordings import Recordings, RecordingsConfig
 
 pytestmark = pytest.mark.extras
 ONE_STEP = {"train.iterations": 2, "algorithm.minibatch_size": None, "algorithm.epochs": 1}
@@ -68,6 +69,15 @@ def test_pi_is_fine_tuned_reinforced_and_exported(kind, keys, demos, capsys):
     assert again.summary["eval_before"]["action_error"] == pytest.approx(
         expected["action_error"], 1e-3
     )
+
+
+def test_changes_are_measured_as_far_ahead_as_pi_predicts(demos):
+    keys = {"policy.model": str(save_tiny_pi0("base", "pi0")), "policy.relative_actions": 1}
+    keys |= {"policy.chunk": 1, "policy.prompt_tokens": 32, "data.path": demos, "data.held_out": 0}
+    policy = etude.load(train("sft", keys | ONE_STEP | {"algorithm.minibatch_size": 8}).out)
+    data = Recordings(RecordingsConfig(path=demos, held_out=0))
+    near, far = (data.normalization("mean_std", 1, ahead) for ahead in (1, policy.horizon))
+    assert near != far == policy.normalization
 
 
 @pytest.mark.parametrize(

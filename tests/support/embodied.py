@@ -67,6 +67,26 @@ class Point(gym.Env):
         return np.array([0.8 * self.side, *[self.x] * (self.action_space.shape[0] - 1)], np.float32)
 
 
+class Joint(gym.Env):
+    """Takes absolute angles, far from 0. Its expert moves 2 degrees a step toward 100."""
+
+    action_space = spaces.Box(0, 180, (1,))
+    observation_space = spaces.Dict(state=action_space)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.time = self.np_random.uniform(80, 120, 1).astype(np.float32), 0
+        return {"state": self.x}, {}
+
+    def step(self, action):
+        self.x, self.time = np.array(action, np.float32), self.time + 1
+        won = bool(abs(self.x[0] - 100) < 1)
+        return {"state": self.x}, float(won), won, self.time == 15, {"success": won}
+
+    def expert(self):
+        return self.x + np.clip(100 - self.x, -2, 2)
+
+
 def settings(recipe, changes=None):
     changes = changes or {}
     network = {} if "policy.model" in changes else SMALL

@@ -158,10 +158,14 @@ class Normalization:
     action_scale: list[float]
 
     @classmethod
-    def from_bounds(cls, embodiment: Embodiment) -> "Normalization":
-        """Without data: leave the state as it is, and map bounded actions to [-1, 1]."""
+    def from_bounds(cls, embodiment: Embodiment, relative: int = 0) -> "Normalization":
+        """Without data: leave the state as it is, and map bounded actions to [-1, 1].
+
+        The first `relative` dimensions are changes from the state, and so lie around 0.
+        """
         size, states = embodiment.action_size, embodiment.state_size
         low = np.array(embodiment.action_low or [-1.0] * size)
         high = np.array(embodiment.action_high or [1.0] * size)
         scale = np.where(high > low, (high - low) / 2, 1.0).tolist()
-        return cls("bounds", [0.0] * states, [1.0] * states, ((high + low) / 2).tolist(), scale)
+        shift = np.where(np.arange(size) < relative, 0.0, (high + low) / 2).tolist()
+        return cls("bounds", [0.0] * states, [1.0] * states, shift, scale)

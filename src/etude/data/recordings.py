@@ -288,14 +288,23 @@ class Recordings:
         )
         return {"obs": obs} | {n: torch.from_numpy(x[start:stop]) for n, x in more.items()} | chunks
 
-    def normalization(self, kind: str) -> Normalization:
-        """Take the statistics of the training episodes, or of every n-th frame of very many."""
-        stride, parts = -(-self.frames("train") // _SAMPLED), []
+    def normalization(self, kind: str, relative: int = 0, horizon: int = 1) -> Normalization:
+        """Take the statistics of the training episodes, or of every n-th frame of very many.
+
+        The first `relative` dimensions of an action count as changes from the state at which its
+        chunk of `horizon` actions begins.
+        """
+        horizon = horizon if relative else 1
+        stride, parts = -(-self.frames("train") * horizon // _SAMPLED), []
         for episode in self.splits["train"]:
             table = self._table(episode)
-            parts.append(
-                np.hstack([table[STATE], table["action"]])[episode % stride :: stride].copy()
-            )
+            frames = np.arange(len(table["action"]))
+            starts = frames[episode % stride :: stride]
+            for ahead in range(horizon):
+                rows = starts[starts + ahead < len(frames)]
+                state, action = table[STATE][rows], table["action"][rows + ahead]
+                action[:, :relative] -= state[:, :relative]
+                parts.append(np.hstack([state, action]))
         values = np.concatenate(parts).astype(np.float64)
         least, most = values.min(0), values.max(0)
         low, high = np.quantile(values, [0.01, 0.99], 0) if kind == "quantile" else (least, most)

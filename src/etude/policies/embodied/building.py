@@ -35,7 +35,7 @@ def build(
     Args:
         start: The weights, without adapters, of a policy that it starts from.
     """
-    _require_coherent(config, embodiment)
+    require_coherent(config, embodiment)
     network = part(embodiment, config, origin)
     if config.top_k:
         if not isinstance(network.head, ParallelTokens):
@@ -64,7 +64,7 @@ def build(
     return policy
 
 
-def _require_coherent(config: ChunkConfig, embodiment: Embodiment) -> None:
+def require_coherent(config: ChunkConfig, embodiment: Embodiment) -> None:
     if config.lora_from and not config.lora:
         raise InputError("policy.lora_from names adapters. Set policy.lora to their rank.")
     if config.relative_actions > (most := min(embodiment.state_size, embodiment.action_size)):

@@ -145,7 +145,9 @@ class Refined(WithToken):
         super().__init__(base, steering)
         self.token.requires_grad_(False)
         body, reach = self.embodiment, _UNBOUNDED * np.array(self.normalization.action_scale)
-        centre = np.array(self.normalization.action_shift)
+        centre, count = np.array(self.normalization.action_shift), self.config.relative_actions
+        centre[:count] += self.normalization.state_shift[:count]
+        reach[:count] += _UNBOUNDED * np.array(self.normalization.state_scale[:count])
         low, high = body.action_low or centre - reach, body.action_high or centre + reach
         ends = np.array([low, high], np.float32)[:, None].repeat(self.chunk, 1)
         chunks = spaces.Box(ends[0], ends[1])

@@ -5,7 +5,7 @@ A clip is an observation whose images [B, T, H, W, 3] and states [B, T, S] have 
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class DynamicsConfig(ChunkConfig):
     """Frames that are imagined at once, one for each action."""
     context: PositiveInt = 1
     """Frames that it is given. At an episode's start the first is repeated."""
+    relative_actions: Literal[0] = 0
+    """A world model takes actions as they are."""
 
 
 def timed(clip: Observation) -> Observation:

@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from etude.core import skeleton
 from etude.core.embodiment import Embodiment, Normalization, require_match
 from etude.core.errors import InputError
+from etude.core.rng import borrowed_globals
+from etude.policies.embodied import building
+from etude.policies.embodied.network import Network, Origin
 from etude.run.stored import Stored
 from etude.run.tasks.embodied import lineage
 from etude.run.tasks.protocol import overlap
@@ -53,17 +57,27 @@ def identify(task: "EmbodiedTask", inherited: Stored | None) -> Facts:
     embodiment = sides[-1][1]
     for _, side, _ in sides:
         embodiment = embodiment.completed_by(side)
-    recordings = task.recordings if task.learns else None
+    building.require_coherent(config, embodiment)
+    recordings, relative = task.recordings if task.learns else None, config.relative_actions
     if normalization is None and not (recordings and task.has_epochs):
         normalization = task.network.published(config, embodiment)
     if normalization is None and recordings:
         auto = config.normalize == "auto"
         kind = task.network.normalization_kind(config) if auto else config.normalize
-        normalization = recordings.normalization(kind)
+        normalization = recordings.normalization(kind, relative, _horizon(task, embodiment))
     demonstrated = recordings.frames("train") if recordings else 0
-    normalization = normalization or Normalization.from_bounds(embodiment)
+    normalization = normalization or Normalization.from_bounds(embodiment, relative)
     past = _trace_episodes(task, model), overlap(task.recipe, model)
     return Facts(embodiment, normalization, demonstrated, *past)
+
+
+def _horizon(task: "EmbodiedTask", embodiment: Embodiment) -> int:
+    """Return how far ahead the network predicts changes, which only a built one can say."""
+    if not task.recipe.policy.relative_actions:
+        return 1
+    with borrowed_globals(), skeleton.without_weights():
+        network: Network = task.network(embodiment, task.recipe.policy, Origin(weights=False))
+    return network.horizon
 
 
 def _trace_episodes(task: "EmbodiedTask", model: Stored | None) -> list[str]:

@@ -99,9 +99,10 @@ def describe(stored: Stored) -> tuple[Embodiment, Normalization]:
 
 
 def starting_weights(start: Stored, config: Any) -> dict[str, Tensor]:
-    keys = start.card["recipe"]["policy"]
+    keys = {"relative_actions": 0} | start.card["recipe"]["policy"]
     same = {"regression", "gaussian"}, {"auto", describe(start)[1].kind}
-    for key in ("head", "bins", "normalize"):  # the weights might fit, and mean something else
+    # The weights might fit, and mean something else.
+    for key in ("head", "bins", "normalize", "relative_actions"):
         both = {keys.get(key), mine := getattr(config, key, None)}
         if len(both) > 1 and both not in same:
             raise InputError(
@@ -136,6 +137,7 @@ def require_same_tokens(student: Any, teacher: Any, name: str) -> None:
         {
             "policy.bins": policy.network.head.bins,
             "policy.chunk": policy.chunk,
+            "policy.relative_actions": policy.config.relative_actions,
             "the scale of actions": (policy.action_shift.tolist(), policy.action_scale.tolist()),
         }
         for policy in (student, teacher)
