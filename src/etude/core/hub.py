@@ -13,11 +13,21 @@ def require_model_name(name: str, *, ownerless: bool = False) -> None:
     Args:
         ownerless: Whether a name such as `gpt2` will do.
     """
-    beside = Path(name).expanduser().parent
-    could_be = not beside.is_dir() if "/" in name else ownerless
-    if not (could_be and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
-        hint = suggest(name, map(str, beside.glob("*/")))
-        raise InputError(f"There is no model folder {name}. {hint or 'Check the path.'}")
+    beside, hint = Path(name).expanduser().parent, "Check the path."
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and (ownerless or "/" in name):
+        if "/" not in name or not beside.is_dir() or _is_cached(name):
+            return
+        hint += f" For the hub's model of that name, first run `hf download {name}`."
+    hint = f"{suggest(name, map(str, beside.glob('*/')))} {hint}".lstrip()
+    raise InputError(f"There is no model folder {name}. {hint}")
+
+
+def _is_cached(name: str) -> bool:
+    try:
+        from huggingface_hub.constants import HF_HUB_CACHE
+    except ImportError:
+        return False
+    return Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}").is_dir()
 
 
 def no_telemetry() -> None:
