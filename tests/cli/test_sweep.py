@@ -132,9 +132,32 @@ def test_runs_on_ray_all_save_on_a_signal():
     interrupted_and_resumed("--ray")
 
 
+def test_a_sweep_stays_out_of_its_recipes_own_run(capsys):
+    Path("mine.yaml").write_text("extends: ppo\nout: mine")
+    Path("mine").mkdir()
+    Path("mine/run.json").write_text("{}")
+    assert grid("mine.yaml", ["seed=1,2"])[0].folder.parent.name.startswith("mine-sweep-")
+    assert cli("train", "mine.yaml", "seed=1,2", "out=mine", "--sweep") == 2
+    assert "mine is a run" in capsys.readouterr().err
+
+
+@pytest.mark.plots
+def test_many_lines_differ_and_their_legend_leaves_room_for_them(monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda f, *a, **k: figures.append(f) or save(f, *a, **k))
+    for index in range(24):
+        written(f"s/{index}", [1, index, 3], algorithm={"lr": index})
+    assert cli("plot", "s", "--to", "c.png") == 0
+    (axes,) = figures[0].axes
+    assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == 24
+    assert axes.get_position().height * figures[0].get_figheight() > 2
+
+
 def test_seeds_are_averaged_with_students_interval_where_all_have_run():
     written("s/a", [1, 2, 3], seed=1, algorithm={"lr": 1})
-    written("s/b", [2, 6], steps=(10, 25), seed=2, algorithm={"lr": 1})
+    written("s/b", [2, 6], steps=(10, 25), seed=2, algorithm={"lr": 1}, train={"keep": 1})
     written("s/c", [5, 5, 5], seed=1, algorithm={"lr": 2})
     written("s/a.old-1", [9, 9], seed=3, algorithm={"lr": 1})
     written("s/0", [9, 9], seed=1, algorithm={"lr": 1})

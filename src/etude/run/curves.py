@@ -13,7 +13,10 @@ from etude.core.recipe import read_recipe
 from etude.core.scores import mean_interval
 from etude.run.folder import iterate_metrics
 
-_OF_ONE_RUN = re.compile(r"(stages\.[\w-]+\.)?(seed|out|log\..*|train\.(max_time|threads))")
+_OF_ONE_RUN = re.compile(
+    r"(stages\.[\w-]+\.)?(seed|out|log\..*|eval\.video"
+    r"|train\.(max_time|threads|allow_changes|keep|checkpoint_every))"
+)
 _SET_ASIDE = re.compile(r"\.old-\d+$")
 
 

@@ -79,16 +79,18 @@ def _draw(groups: Groups, metrics: list[str], x: str, curve: Curve, to: Path) ->
 
     columns = min(2, len(metrics))
     rows = -(-len(metrics) // columns)
-    figure = Figure(figsize=(5.5 * columns, 3.4 * rows), layout="constrained")
+    height = 3.4 * rows + 0.22 * (len(groups) - 1)  # the legend takes a row for each
+    figure = Figure(figsize=(5.5 * columns, height), layout="constrained")
     lines = {}
     for number, metric in enumerate(metrics, start=1):
         axes, title = figure.add_subplot(rows, columns, number), metric
         for index, (label, runs) in enumerate(groups.items()):
-            colour = f"C{index % 10}"
+            colour, dashes = f"C{index % 10}", ("-", "--", ":", "-.")[index // 10 % 4]
             if len(points := curve(runs, metric)):
                 at, mean, low, high, _ = _thinned(points, 200).T
                 name = f"{label} ({len(runs)} runs, 95%)" if len(runs) > 1 else label
-                (lines[name],) = axes.plot(at, mean, colour, marker="." if len(at) < 20 else "")
+                marker = "." if len(at) < 20 else ""
+                (lines[name],) = axes.plot(at, mean, colour, ls=dashes, marker=marker)
                 axes.fill_between(at, low, high, color=colour, alpha=0.15, linewidth=0)
             if len(points := curve(runs, f"validation/{metric}", window=1)):
                 axes.plot(*points.T[:2], f"{colour}o", fillstyle="none")

@@ -53,6 +53,16 @@ def _name(varied: dict[str, str]) -> str:
     return name if is_plain else f"{name[:_LONGEST_NAME]}-{_digest(varied)}"
 
 
+def _root(recipe: str, given: dict[str, str], shaping: object) -> Path:
+    draft = read_recipe(recipe, {key: given[key] for key in given.keys() & {"out"}})
+    root = Path(draft.lookup("out") or f"runs/{draft.name}").expanduser()
+    if not ("out" in given and draft.lookup("out")):  # a file's is the folder of its single run
+        root = Path(f"{root}-sweep-{_digest(shaping)}")
+    if (root / "run.json").exists():
+        raise InputError(f"{root} is a run, and a sweep needs a folder of its own. Change `out`.")
+    return root
+
+
 def grid(recipe: str, words: Sequence[str]) -> list[Point]:
     """A point keeps its folder when values or budget are added, so that a sweep can grow."""
     given = parse_arguments(words)
@@ -68,8 +78,7 @@ def grid(recipe: str, words: Sequence[str]) -> list[Point]:
             )
     fixed = {key: None if key in swept else values for key, values in axes.items()}
     shaping = {key: value for key, value in fixed.items() if not _FREE.fullmatch(key)}
-    draft = read_recipe(recipe, {key: given[key] for key in given.keys() & {"out"}})
-    root = Path(draft.lookup("out") or f"runs/{draft.name}-sweep-{_digest(shaping)}").expanduser()
+    root = _root(recipe, given, shaping)
     points = []
     # Seeds change slowest, so a sweep that is cut short has tried every setting.
     order = sorted(axes, key=lambda key: key != "seed")
