@@ -24,7 +24,7 @@ from etude.core.recipe import read_recipe
 from etude.run.job import Job
 
 Checks = Iterator[tuple[str, bool]]
-GAINS = {"calc-x-small": 0.15, "search-r1-small": 0.15, "rstar2-small": 0.01}
+GAINS = {"calc-x-small": 0.15, "search-r1-small": 0.15, "rstar2-small": 0.08}
 GAINS |= {"wideseek-small": 0.05}
 ROOT = Path(__file__).resolve().parents[1]
 EPISODES, TURNS, TOKENS = 32, 6, 4
