@@ -270,6 +270,12 @@ def test_a_change_in_a_notebook_counts_if_the_environment_refers_to_it(old, new,
     assert (first != second) == changed
 
 
+def test_none_of_etudes_own_code_is_held_against_a_run():
+    train()
+    state = json.loads(Path("run/checkpoints/00000006/state.json").read_text())
+    assert "the code of" not in str(state) and "fingerprints" in str(state)
+
+
 def test_frozen_weights_that_a_checkpoint_left_out_must_be_the_same():
     frozen = {"policy.freeze": ["actor.0"]}
     train(frozen)

@@ -141,8 +141,9 @@ def code_fingerprints(parts: Iterable[Any]) -> dict[str, str]:
                 part.__module__ == "__main__" or "<" in part.__qualname__
             ):
                 captured = _captured(part)
-                described = _behaviour(part), _plain((part.__defaults__, captured))
-                found.setdefault(f"the code of {part.__qualname__}", []).append(described)
+                if not str(part.__module__).startswith("etude."):  # ours changes with every release
+                    described = _behaviour(part), _plain((part.__defaults__, captured))
+                    found.setdefault(f"the code of {part.__qualname__}", []).append(described)
                 pending += captured.values()
             elif part.__module__ == "__main__":
                 members = {k: v for k, v in vars(part).items() if k[0] != "_" or callable(v)}
