@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.runs import cli, metrics, spawn
 
 from etude.cli.sweep.grid import alternatives, grid
+from etude.core.scores import describe_seeds
 
 TINY = ["ppo", "env.id=CartPole-v1", "env.num_envs=2", "algorithm.rollout_steps=8"]
 TINY += ["algorithm.minibatch_size=16", "algorithm.epochs=1", "eval.episodes=2", "eval.video=false"]
@@ -153,6 +154,19 @@ def test_many_lines_differ_and_their_legend_leaves_room_for_them(monkeypatch):
     (axes,) = figures[0].axes
     assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == 24
     assert axes.get_position().height * figures[0].get_figheight() > 2
+
+
+def test_a_share_across_seeds_stays_between_none_and_all():
+    runs = [{"success": share, "success_ci": None} for share in (0.2, 0.4)]
+    assert describe_seeds(runs) == "success 30.0% [0.0%, 100.0%] over 2 seeds"
+
+
+@pytest.mark.parametrize("more", [[], ["seed=1,2", "--sweep"]])
+def test_a_fresh_run_that_stops_says_how_to_go_on(more, capsys):
+    assert cli("train", *TINY, *more, "--fresh") == 0
+    assert "--fresh" not in capsys.readouterr().err
+    assert cli("train", *TINY, *more, "train.iterations=99999", "train.max_time=1s", "--fresh")
+    assert capsys.readouterr().err.endswith("Leave out --fresh to go on from here.\n")
 
 
 def test_seeds_are_averaged_with_students_interval_where_all_have_run():

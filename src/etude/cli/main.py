@@ -1,9 +1,11 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import contextlib
 import gc
 import json
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,6 +53,18 @@ def _options(
     pass
 
 
+@contextlib.contextmanager
+def _resumable(fresh: bool) -> Iterator[None]:
+    """Whatever stops a run says to give the same command, which with --fresh would start over."""
+    try:
+        yield
+    except BaseException as error:
+        is_done = isinstance(error, typer.Exit) and not error.exit_code
+        if fresh and not (is_done or isinstance(error, InputError)):
+            say("Leave out --fresh to go on from here.")
+        raise
+
+
 @app.command()
 def train(
     recipe: RecipeName,
@@ -66,11 +80,13 @@ def train(
     if sweep:
         from etude.cli.sweep import run
 
-        raise typer.Exit(run.sweep(recipe, settings or [], fresh, jobs, ray))
+        with _resumable(fresh):
+            raise typer.Exit(run.sweep(recipe, settings or [], fresh, jobs, ray))
     if jobs or ray:
         raise InputError("--jobs and --ray go with --sweep. For one run, give a cluster block.")
-    if not etude.train(recipe, _overrides(settings), fresh=fresh).finished:
-        raise typer.Exit(OUT_OF_TIME)
+    with _resumable(fresh):
+        if not etude.train(recipe, _overrides(settings), fresh=fresh).finished:
+            raise typer.Exit(OUT_OF_TIME)
 
 
 @app.command()
@@ -78,8 +94,9 @@ def collect(recipe: RecipeName, settings: Settings = None, fresh: Fresh = False)
     """Record an expert, a policy or a teleoperator as a LeRobot data set."""
     from etude.run.stopping import OUT_OF_TIME
 
-    if not etude.collect(recipe, _overrides(settings), fresh=fresh).finished:
-        raise typer.Exit(OUT_OF_TIME)
+    with _resumable(fresh):
+        if not etude.collect(recipe, _overrides(settings), fresh=fresh).finished:
+            raise typer.Exit(OUT_OF_TIME)
 
 
 @app.command()
@@ -102,8 +119,9 @@ def serve(
             raise InputError("--recipe and --fresh are for a language model. Leave them out.")
         return server.serve(model, _overrides(settings), trust)
     keys = {"policy.model": escape(model), "serve": {}} | _overrides(settings)
-    if not etude.train(recipe, keys, fresh=fresh).finished:
-        raise typer.Exit(OUT_OF_TIME)
+    with _resumable(fresh):
+        if not etude.train(recipe, keys, fresh=fresh).finished:
+            raise typer.Exit(OUT_OF_TIME)
 
 
 @app.command("eval")

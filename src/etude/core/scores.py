@@ -136,17 +136,32 @@ def rank(summary: dict[str, Any]) -> tuple[float, ...]:
 
 def describe(summary: dict[str, Any]) -> str:
     """Put a `Scores.summary` into one line."""
-    parts = []
-    for name in measures(summary):
-        form = ".1%" if _is_share(name) else ".4g"
-        parts.append(f"{name.replace('_', ' ')} {summary[name]:{form}}")
-        if interval := summary[f"{name}_ci"]:
-            parts[-1] += f" [{interval[0]:{form}}, {interval[1]:{form}}]"
+    parts = [_measure(name, summary[name], summary[f"{name}_ci"]) for name in measures(summary)]
     failed = f", of which {summary['failed']} got no reward" if "failed" in summary else ""
     if "crashed" in summary:
         failed += f", of which {summary['crashed']} were cut short by a crash"
     episodes = f"{summary['episodes']} episode{'' if summary['episodes'] == 1 else 's'}"
     return f"{', '.join(parts)} over {episodes}{failed}{_how(summary)}"
+
+
+def describe_seeds(summaries: Sequence[dict[str, Any]]) -> str:
+    """Put the summaries of several runs into one line, with intervals across them."""
+    if len(summaries) == 1:
+        return describe(summaries[0])
+    parts = []
+    for name in measures(summaries[0]):
+        values = [summary[name] for summary in summaries if name in summary]
+        interval = mean_interval(values)
+        if interval and _is_share(name):
+            interval = [max(0.0, interval[0]), min(1.0, interval[1])]
+        parts.append(_measure(name, float(np.mean(values)), interval))
+    return f"{', '.join(parts)} over {len(summaries)} seeds"
+
+
+def _measure(name: str, value: float, interval: Sequence[float] | None) -> str:
+    form = ".1%" if _is_share(name) else ".4g"
+    ends = f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else ""
+    return f"{name.replace('_', ' ')} {value:{form}}{ends}"
 
 
 def _how(summary: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from etude.core.config import seconds
 from etude.core.console import say, show
 from etude.core.errors import EtudeError, InputError
 from etude.core.recipe import Draft, parse_arguments, read_recipe
-from etude.core.scores import describe, mean_interval
+from etude.core.scores import describe_seeds
 from etude.run import plots
 from etude.run.job import Job
 from etude.run.stages.plan import has_stages
@@ -115,17 +115,6 @@ def _side_by_side(
         return [future.result() for future in running]
 
 
-def _across_seeds(scores: list[dict[str, Any]]) -> str:
-    if len(scores) == 1:
-        return describe(scores[0])
-    parts = []
-    for name in (name for name in scores[0] if f"{name}_ci" in scores[0]):
-        values = [score[name] for score in scores if name in score]
-        low, high = mean_interval(values) or values * 2
-        parts.append(f"{name} {(low + high) / 2:.4g} [{low:.4g}, {high:.4g}]")
-    return f"{', '.join(parts)} over {len(scores)} seeds"
-
-
 def _report(points: list[Point]) -> None:
     """Show the final scores of each setting, or of each of its stages, and draw the curves."""
     scores: dict[str, list[dict[str, Any]]] = {}
@@ -142,7 +131,7 @@ def _report(points: list[Point]) -> None:
         if (point.folder / "metrics.jsonl").exists():
             drawn.setdefault(label, []).append(point.folder)
     for name, found in scores.items():
-        show(f"{name}: {_across_seeds(found)}")
+        show(f"{name}: {describe_seeds(found)}")
     if runs := [run for folders in drawn.values() for run in folders]:
         plots.plot(runs, to := runs[0].parent / "curves.png", group=drawn)
         show(f"Wrote {to}")
