@@ -123,7 +123,7 @@ def list_changes(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def _writer(job: Job, folder: Path, identity: dict[str, Any]) -> Writer:
-    if (folder / "run.json").exists():
+    if run_folder.is_run(folder):
         raise InputError(f"out={folder} is a run. Choose another folder for the data set.")
     if (folder / "config.yaml").exists() and not (folder / "meta").exists():
         raise InputError(

@@ -33,7 +33,7 @@ def claim(folder: Path, contents: Sequence[str] = _CONTENTS) -> Iterator[None]:
 
     If bad input comes to light before the first iteration is recorded, a new run is removed.
     """
-    if was_a_run := (folder / _MARKER).exists():
+    if was_a_run := is_run(folder):
         store.read_manifest(folder / _MARKER, RUN_FORMAT)
     elif taken := [name for name in contents if (folder / name).exists()]:
         raise InputError(
@@ -73,6 +73,10 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / _MARKER).exists()
+
+
 def mark(folder: Path) -> None:
     store.write_manifest(folder / _MARKER, RUN_FORMAT, [])
 
@@ -83,7 +87,7 @@ def set_aside(folder: Path, contents: Sequence[str] = _CONTENTS) -> None:
         names = (f"{folder.resolve()}.old-{number}" for number in itertools.count(1))
         aside = Path(next(name for name in names if not os.path.exists(name)))
         aside.mkdir()
-        if (folder / _MARKER).exists():
+        if is_run(folder):
             mark(aside)
         for name in found:
             shutil.move(folder / name, aside / name)

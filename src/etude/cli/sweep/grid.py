@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from etude.core.errors import InputError
 from etude.core.recipe import escape, parse_arguments, read_recipe
+from etude.run.folder import is_run
 
 _FREE = re.compile(
     r"(stages\.[\w-]+\.)?(out|device|env\.workers|(train|eval|log|backend|cluster)\..*)"
@@ -58,7 +59,7 @@ def _root(recipe: str, given: dict[str, str], shaping: object) -> Path:
     root = Path(draft.lookup("out") or f"runs/{draft.name}").expanduser()
     if not ("out" in given and draft.lookup("out")):  # a file's is the folder of its single run
         root = Path(f"{root}-sweep-{_digest(shaping)}")
-    if (root / "run.json").exists():
+    if is_run(root):
         raise InputError(f"{root} is a run, and a sweep needs a folder of its own. Change `out`.")
     return root
 
