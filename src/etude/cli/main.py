@@ -5,7 +5,7 @@ import gc
 import json
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,6 +65,14 @@ def _resumable(fresh: bool) -> Iterator[None]:
         raise
 
 
+def _finish(job: Callable[..., Any], recipe: str, keys: dict[str, Any], fresh: bool) -> None:
+    from etude.run.stopping import OUT_OF_TIME
+
+    with _resumable(fresh):
+        if not job(recipe, keys, fresh=fresh).finished:
+            raise typer.Exit(OUT_OF_TIME)
+
+
 @app.command()
 def train(
     recipe: RecipeName,
@@ -75,8 +83,6 @@ def train(
     ray: Annotated[bool, typer.Option("--ray", help="Spread a sweep over Ray's nodes.")] = False,
 ) -> None:
     """Train a recipe, or a grid of its settings. The same command resumes."""
-    from etude.run.stopping import OUT_OF_TIME
-
     if sweep:
         from etude.cli.sweep import run
 
@@ -84,19 +90,13 @@ def train(
             raise typer.Exit(run.sweep(recipe, settings or [], fresh, jobs, ray))
     if jobs or ray:
         raise InputError("--jobs and --ray go with --sweep. For one run, give a cluster block.")
-    with _resumable(fresh):
-        if not etude.train(recipe, _overrides(settings), fresh=fresh).finished:
-            raise typer.Exit(OUT_OF_TIME)
+    _finish(etude.train, recipe, _overrides(settings), fresh)
 
 
 @app.command()
 def collect(recipe: RecipeName, settings: Settings = None, fresh: Fresh = False) -> None:
     """Record an expert, a policy or a teleoperator as a LeRobot data set."""
-    from etude.run.stopping import OUT_OF_TIME
-
-    with _resumable(fresh):
-        if not etude.collect(recipe, _overrides(settings), fresh=fresh).finished:
-            raise typer.Exit(OUT_OF_TIME)
+    _finish(etude.collect, recipe, _overrides(settings), fresh)
 
 
 @app.command()
@@ -111,7 +111,6 @@ def serve(
 ) -> None:
     """Serve a policy to robots, or a language model to an editor, from which it learns."""
     from etude.core.recipe import escape
-    from etude.run.stopping import OUT_OF_TIME
     from etude.serve.policy import server
 
     if server.is_policy(model):
@@ -119,9 +118,7 @@ def serve(
             raise InputError("--recipe and --fresh are for a language model. Leave them out.")
         return server.serve(model, _overrides(settings), trust)
     keys = {"policy.model": escape(model), "serve": {}} | _overrides(settings)
-    with _resumable(fresh):
-        if not etude.train(recipe, keys, fresh=fresh).finished:
-            raise typer.Exit(OUT_OF_TIME)
+    _finish(etude.train, recipe, keys, fresh)
 
 
 @app.command("eval")
